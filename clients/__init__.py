@@ -1,0 +1,1 @@
+"""NumPyClients that fine-tune Hugging Face models."""

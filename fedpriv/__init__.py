@@ -1,0 +1,1 @@
+"""Private federated fine-tuning of Hugging Face models."""

@@ -1,0 +1,1 @@
+"""Sources, partitions and tokenising."""

@@ -1,0 +1,1 @@
+"""Certificates, the server and site processes, and site policy."""

@@ -1,0 +1,1 @@
+"""The ClientApp and the ServerApp."""

@@ -1,0 +1,1 @@
+"""The plan, and the mechanisms that make its ε true."""

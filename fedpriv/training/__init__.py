@@ -1,0 +1,1 @@
+"""Tasks, models, per-example gradients, optimizers and the local loop."""

@@ -1,0 +1,1 @@
+"""Exact per-example clipping from one backward pass."""

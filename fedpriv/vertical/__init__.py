@@ -1,0 +1,1 @@
+"""Two parties who hold different columns, under secure computation."""

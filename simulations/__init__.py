@@ -1,0 +1,1 @@
+"""The Ray Grid, its workers and the recipes."""

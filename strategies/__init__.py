@@ -1,0 +1,1 @@
+"""Server strategies and the round loop."""
