@@ -1,0 +1,38 @@
+"""Bound each unit's contribution. This module needs torch alone."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Clipped:
+    """A flat sum to which no unit gave more than `clip_norm`. Only this type takes noise."""
+
+    total: Tensor
+    clip_norm: float
+    within: float = 0.0
+    """Half for each unit within the bound, less half for each beyond it; a blank adds nothing."""
+
+
+def clip_factors(norms: Tensor, clip_norm: float | Tensor) -> Tensor:
+    """What to scale each contribution by. A non-finite one gets 0, and must be zeroed too."""
+    return torch.where(norms.isfinite(), (clip_norm / norms).clamp(max=1.0), 0.0)
+
+
+def within_votes(norms: Tensor, clip_norm: float | Tensor) -> Tensor:
+    """Each unit's part of the adaptive count. A 0/1 vote would double what a blank can move it."""
+    blank = ~norms.isfinite() | (norms == 0)
+    return torch.where(blank, 0.0, torch.where(norms <= clip_norm, 0.5, -0.5))
+
+
+def clip_and_sum(vectors: Tensor, clip_norm: float) -> Clipped:
+    """Clip each row of `vectors`, one unit's contribution, and add them up."""
+    vectors = vectors.double()
+    norms = torch.linalg.vector_norm(vectors, dim=1)
+    usable = norms.isfinite()
+    if not usable.all():
+        vectors, norms = vectors[usable], norms[usable]
+    total = clip_factors(norms, clip_norm) @ vectors
+    return Clipped(total, clip_norm, float(within_votes(norms, clip_norm).sum()))

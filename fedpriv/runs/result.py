@@ -1,0 +1,51 @@
+"""What a run produced, as `result.json` stores it."""
+
+import json
+import os
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Self
+
+from fedpriv.errors import FedprivError
+from fedpriv.runs.folder import MODEL_FOLDER, RESULT_FILE, write_json
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Result:
+    folder: Path
+    metrics: dict[str, float]
+    privacy: dict[str, Any]
+    """unit, trust, epsilon and delta (None where nothing is promised), study, and the noise."""
+    history: list[dict[str, Any]] = field(repr=False)
+    """One entry a round: round, epsilon, and the scores and clip_norm that may be shown."""
+    statement: list[str] = field(default_factory=list, repr=False)
+    """The guarantee in plain words, a paragraph each."""
+    settings: dict[str, Any] = field(default_factory=dict, repr=False)
+    """The experiment by dotted key, with its defaults filled in and file names for paths."""
+    details: dict[str, Any] = field(default_factory=dict, repr=False)
+    """What else the report shows: scores by class, the clients' sizes, a ROC curve."""
+
+    @property
+    def model(self) -> Path:
+        """The folder of the trained model."""
+        return self.folder / MODEL_FOLDER
+
+    def save(self) -> None:
+        stored = {item.name: getattr(self, item.name) for item in fields(self)[1:]}
+        write_json(self.folder / RESULT_FILE, {"format": FORMAT} | stored)
+
+    @classmethod
+    def load(cls, folder: str | os.PathLike[str]) -> Self:
+        path = Path(folder).expanduser() / RESULT_FILE
+        if not path.is_file():
+            raise FedprivError(f"{folder} is not a finished run: it has no {RESULT_FILE}.")
+        try:
+            stored = json.loads(path.read_bytes())
+            if stored["format"] != FORMAT:
+                raise FedprivError(f"{path} has format {stored['format']}. Upgrade fedpriv.")
+            known = {item.name: stored[item.name] for item in fields(cls) if item.name in stored}
+            return cls(folder=path.parent, **known)
+        except (ValueError, KeyError, TypeError) as error:
+            raise FedprivError(f"{path} is damaged: {error}.") from error
