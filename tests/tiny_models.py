@@ -42,6 +42,7 @@ _SETTINGS = {
     # The rest are not packed.
     "electra": {**_SIZES, "embedding_size": 8},
     "mpnet": _SIZES,
+    "convbert": {**_SIZES, "embedding_size": 16},
     "gpt_neox": _SIZES,
     "opt": {**_SIZES, "ffn_dim": 32, "word_embed_proj_dim": 16},
 }
@@ -63,7 +64,9 @@ def tiny_model(architecture="bert", task="classification", *, seed=0, **override
     with torch.random.fork_rng():
         torch.manual_seed(seed)
         # Wider than the usual 0.02, so that outputs depend visibly on the input.
-        return kind.from_config(tiny_config(architecture, initializer_range=0.2, **overrides))
+        return kind.from_config(
+            tiny_config(architecture, **{"initializer_range": 0.2, **overrides})
+        )
 
 
 def tiny_tokenizer(architecture="bert"):

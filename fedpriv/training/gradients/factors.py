@@ -1,0 +1,106 @@
+"""A weight matrix's gradient, kept as the two thin factors that it is the product of."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedpriv.training.gradients.products import product, products
+from fedpriv.training.gradients.segments import Segments
+
+
+@dataclass(frozen=True)
+class Factors:
+    """Each group's gradient is the sum of `outer(left[t], right[t])` over its positions `t`.
+
+    For an embedding, `left` holds row numbers, which stand for one-hot vectors.
+    """
+
+    left: Tensor
+    right: Tensor
+    groups: Segments
+
+    @property
+    def one_hot(self) -> bool:
+        return not self.left.is_floating_point()
+
+    def multiplied(self, height: int) -> Tensor:
+        """The gradient of every group: (groups, height, width)."""
+        groups, left, right = self.groups, self.left, self.right
+        if self.one_hot:
+            table = right.new_zeros(len(groups) * height, right.shape[1])
+            table.index_add_(0, groups.index * height + left, right)
+            return table.unflatten(0, (-1, height))
+        # A product copies its transposed operand, and so does zeroing: let that be the thin one.
+        if left.shape[1] > 4 * right.shape[1] and right.shape[1] <= 64:
+            return Factors(right, left, groups).multiplied(right.shape[1]).mT
+        pairs = zip(groups.split(left, zeroed=True), groups.split(right), strict=True)
+        return groups.collect([products(a.mT, b) for a, b in pairs])
+
+    def weighted(self, weights: Tensor, runs: Segments) -> "Factors":
+        """The weighted sum of each of the `runs` of groups."""
+        column, merged = self.groups.spread(weights)[:, None], self.groups.merged(runs)
+        if self.one_hot or self.right.shape[1] <= self.left.shape[1]:
+            return Factors(self.left, self.right * column, merged)
+        return Factors(self.left * column, self.right, merged)
+
+
+def squared_norms(uses: Sequence[Factors]) -> Tensor:
+    """Each group's squared norm of the sum of all uses of one matrix, without forming that sum."""
+    lookups = _concatenated([use for use in uses if use.one_hot])
+    dense = _concatenated([use for use in uses if not use.one_hot])
+    if lookups and dense:
+        cross = _inner_products(lookups, dense)
+        return (_lookup_squares(lookups) + _gram_squares(dense) + 2 * cross).clamp_min(0)
+    if lookups:
+        return _lookup_squares(lookups)
+    assert dense
+    return _gram_squares(dense)
+
+
+def _concatenated(uses: Sequence[Factors]) -> Factors | None:
+    if len(uses) < 2:
+        return uses[0] if uses else None
+    order = torch.cat([use.groups.index for use in uses]).argsort(stable=True)
+    lengths = np.sum([use.groups.lengths for use in uses], axis=0)
+    left, right = torch.cat([use.left for use in uses]), torch.cat([use.right for use in uses])
+    return Factors(left[order], right[order], Segments(lengths, order.device))
+
+
+def _gram_squares(use: Factors) -> Tensor:
+    """|LᵀR|² = <LLᵀ, RRᵀ>: the ghost norm."""
+    groups = use.groups
+    if len(groups) == groups.total:
+        return (use.left.norm(dim=1) * use.right.norm(dim=1)).square()
+    results = []
+    for bucket, left, right in zip(
+        groups.buckets, groups.split(use.left), groups.split(use.right), strict=True
+    ):
+        terms = products(left, left.mT) * products(right, right.mT)
+        if bucket.real is not None:
+            terms *= bucket.real[:, None] & bucket.real[:, :, None]
+        results.append(terms.sum((1, 2)))
+    return groups.collect(results).clamp_min(0)
+
+
+def _lookup_squares(use: Factors) -> Tensor:
+    """Repeats of a token within a group are added up before they are squared."""
+    count = len(use.groups)
+    pairs, inverse = (use.left * count + use.groups.index).unique(return_inverse=True)
+    sums = use.right.new_zeros(len(pairs), use.right.shape[1]).index_add_(0, inverse, use.right)
+    return sums.new_zeros(count).index_add_(0, pairs % count, sums.norm(dim=1).square())
+
+
+def _inner_products(lookups: Factors, dense: Factors) -> Tensor:
+    """Between the two gradients of an embedding that is also the output layer."""
+    first, second = lookups.groups.lengths.tolist(), dense.groups.lengths.tolist()
+    parts = zip(
+        lookups.left.split(first),
+        lookups.right.split(first),
+        dense.left.split(second),
+        dense.right.split(second),
+        strict=True,
+    )
+    return torch.stack([(left[:, ids] * product(b, a.T)).sum() for ids, a, left, b in parts])
