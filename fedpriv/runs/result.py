@@ -4,10 +4,13 @@ import json
 import os
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from fedpriv.errors import FedprivError
 from fedpriv.runs.folder import MODEL_FOLDER, RESULT_FILE, write_json
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 FORMAT = 1
 
@@ -26,11 +29,24 @@ class Result:
     """The experiment by dotted key, with its defaults filled in and file names for paths."""
     details: dict[str, Any] = field(default_factory=dict, repr=False)
     """What else the report shows: scores by class, the clients' sizes, a ROC curve."""
+    given: list[str] = field(default_factory=list, repr=False)
+    """The keys of `settings` that had a value before fedpriv chose the rest."""
 
     @property
     def model(self) -> Path:
         """The folder of the trained model."""
         return self.folder / MODEL_FOLDER
+
+    def plot(self) -> "Figure":
+        """Score, loss, ε and clip norm by round, as far as the run could record them."""
+        from fedpriv.runs.charts import figure, run_charts
+
+        return figure(run_charts(self))
+
+    def _repr_html_(self) -> str:
+        from fedpriv.runs.pages import render
+
+        return render("notebook.html", result=self)
 
     def save(self) -> None:
         stored = {item.name: getattr(self, item.name) for item in fields(self)[1:]}
@@ -46,6 +62,6 @@ class Result:
             if stored["format"] != FORMAT:
                 raise FedprivError(f"{path} has format {stored['format']}. Upgrade fedpriv.")
             known = {item.name: stored[item.name] for item in fields(cls) if item.name in stored}
-            return cls(folder=path.parent, **known)
+            return cls(folder=path.parent.resolve(), **known)
         except (ValueError, KeyError, TypeError) as error:
             raise FedprivError(f"{path} is damaged: {error}.") from error

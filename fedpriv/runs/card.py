@@ -1,0 +1,47 @@
+"""What travels with a model: its card, and how its training rows were read."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from fedpriv.errors import FedprivError
+from fedpriv.runs.folder import write_json, write_whole
+from fedpriv.runs.pages import render
+from fedpriv.runs.result import Result
+
+CARD_FILE, INPUTS_FILE = "README.md", "fedpriv.json"
+FORMAT = 1
+_INPUT_SETTINGS = ("data.text", "data.label", "data.max_length", "data.columns")
+
+
+def write_model_card(result: Result) -> None:
+    """Neither file names the data's source."""
+    inputs = {key: result.settings[key] for key in _INPUT_SETTINGS if key in result.settings}
+    write_json(result.model / INPUTS_FILE, {"format": FORMAT, "settings": inputs})
+    is_head = (result.model / "modules.json").is_file()
+    card = render(
+        "card.md",
+        result=result,
+        library="sentence-transformers" if is_head else "transformers",
+        has_adapter=(result.model / "adapter").is_dir(),
+        is_lm=result.settings.get("model.task") == "causal-lm",
+        labels=[entry["label"] for entry in result.details.get("scores", {}).get("classes", [])]
+        or result.settings.get("data.labels", []),
+        plain=lambda text: re.sub(r"([\\`*\[\]<>|&#])", r"\\\1", " ".join(text.split())),
+    )
+    write_whole(result.model / CARD_FILE, card)
+
+
+def read_inputs(model: Path) -> dict[str, Any]:
+    """The `data.*` settings that say how rows were read for this model."""
+    path = model / INPUTS_FILE
+    try:
+        stored = json.loads(path.read_bytes())
+        if stored["format"] != FORMAT:
+            raise FedprivError(f"{path} has format {stored['format']}. Upgrade fedpriv.")
+        return {key: value for key, value in stored["settings"].items() if key in _INPUT_SETTINGS}
+    except FileNotFoundError:
+        raise FedprivError(f"{model} is neither a finished run nor the model of one.") from None
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise FedprivError(f"{path} is damaged: {error}.") from error

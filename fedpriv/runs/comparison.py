@@ -1,0 +1,160 @@
+"""Several runs side by side: score against ε, with seeds grouped."""
+
+import base64
+import os
+import statistics
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fedpriv.data.writing import Cell, table_bytes
+from fedpriv.errors import FedprivError
+from fedpriv.runs.folder import RESULT_FILE, write_whole
+from fedpriv.runs.pages import render, setting, title_of
+from fedpriv.runs.result import Result
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from fedpriv.runs.charts import Chart
+
+_MAIN_METRICS = ("accuracy", "auc", "perplexity", "loss")
+_BUDGET = ("privacy.epsilon", "privacy.noise_multiplier")
+_NAMED_ALREADY = ("privacy.unit", "privacy.trust", "data.public")
+
+
+@dataclass(frozen=True)
+class Group:
+    """Runs that differ in nothing but the seed."""
+
+    curve: str
+    results: tuple[Result, ...]
+
+    @property
+    def epsilon(self) -> float | None:
+        spent = (result.privacy.get("epsilon") for result in self.results)
+        return max((epsilon for epsilon in spent if epsilon is not None), default=None)
+
+    def score(self, metric: str) -> tuple[float | None, float | None]:
+        """The mean, and the standard deviation where there are several runs."""
+        values = [float(r.metrics[metric]) for r in self.results if metric in r.metrics]
+        mean = statistics.fmean(values) if values else None
+        return mean, statistics.stdev(values) if len(values) > 1 else None
+
+    def setting(self, key: str) -> str:
+        return " / ".join(_values(self.results, key))
+
+
+class Comparison:
+    """It shows itself in a notebook. `.plot()` draws it, and `.save()` writes a page and a CSV."""
+
+    def __init__(self, results: Iterable[Result], metric: str | None = None) -> None:
+        self.results = list({result.folder.resolve(): result for result in results}.values())
+        self.metrics = list(dict.fromkeys(key for r in self.results for key in r.metrics))
+        self.metric = metric or next(
+            (key for key in (*_MAIN_METRICS, *self.metrics) if key in self.metrics), "accuracy"
+        )
+        if self.metric not in self.metrics:
+            known = ", ".join(self.metrics) or "no scores"
+            raise FedprivError(f"These runs have no {self.metric!r} to compare. They have {known}.")
+        keys = dict.fromkeys(key for result in self.results for key in result.settings)
+        self.differing = [
+            key
+            for key in keys
+            if len(_values(self.results, key)) > 1
+            and key.partition(".")[0] not in ("seed", "runtime")
+        ]
+        self.groups = self._grouped()
+
+    @property
+    def total_epsilon(self) -> float | None:
+        """What the runs cost together if they share private rows. Studies cost nothing."""
+        costs = [r.privacy.get("epsilon") for r in self.results if not r.privacy.get("study")]
+        spent = [cost for cost in costs if cost is not None]
+        return sum(spent) if len(spent) > 1 else None
+
+    def table(self) -> list[dict[str, Cell]]:
+        """One row for each group of seeds."""
+        rows = []
+        for group in self.groups:
+            privacy = group.results[0].privacy
+            row: dict[str, Cell] = {key: privacy.get(key) for key in ("unit", "trust")}
+            row |= {"epsilon": group.epsilon, "delta": privacy.get("delta")}
+            row |= {"study": setting(bool(privacy.get("study"))), "runs": len(group.results)}
+            for metric in self.metrics:
+                row[metric], row[f"{metric}_sd"] = group.score(metric)
+            row |= {key: group.setting(key) for key in self.differing}
+            rows.append(row | {"folders": " ".join(r.folder.name for r in group.results)})
+        return rows
+
+    def plot(self) -> "Figure":
+        from fedpriv.runs.charts import figure
+
+        return figure([self._chart()])
+
+    def save(self, page: Path) -> tuple[Path, Path]:
+        """Write the page, and the table beside it as CSV."""
+        rows, sheet = self.table(), page.with_suffix(".csv")
+        table = table_bytes(".csv", list(rows[0]), [list(row.values()) for row in rows])
+        link = f"data:text/csv;base64,{base64.b64encode(table).decode()}"
+        write_whole(page, render("comparison.html", runs=self, chart=self._chart(), csv=link))
+        write_whole(sheet, table)
+        return page, sheet
+
+    def _repr_html_(self) -> str:
+        return render("notebook.html", runs=self)
+
+    def _grouped(self) -> list[Group]:
+        groups: dict[tuple[str, str], list[Result]] = {}
+        for result in self.results:
+            # Defaults follow from ε and the data, so only what the user chose tells curves apart.
+            chosen = [
+                f"{key} = {setting(result.settings[key])}"
+                for key in self.differing
+                if key in result.settings
+                and key in (result.given or result.settings)
+                and key not in (*_BUDGET, *_NAMED_ALREADY)
+            ]
+            given = result.given or result.settings
+            budget = [result.settings.get(key) for key in _BUDGET if key in given]
+            curve = ", ".join([_kind(result.privacy), *chosen])
+            groups.setdefault((curve, str(budget)), []).append(result)
+        found = [Group(curve, tuple(results)) for (curve, _), results in groups.items()]
+        return sorted(found, key=lambda g: (g.epsilon is None, g.curve, g.epsilon or 0))
+
+    def _chart(self) -> "Chart":
+        from fedpriv.runs.charts import Chart, Curve
+
+        points: dict[str, list[tuple[float | None, float, float]]] = {}
+        for group in self.groups:
+            mean, spread = group.score(self.metric)
+            if mean is not None:
+                points.setdefault(group.curve, []).append((group.epsilon, mean, spread or 0.0))
+        curves = []
+        for name, found in points.items():
+            epsilons, means, spreads = zip(*found, strict=True)
+            x = [epsilon for epsilon in epsilons if epsilon is not None]
+            curves.append(Curve(name, x, means, spreads if any(spreads) else None))
+        return Chart(
+            f"{title_of(self.metric)} against ε", "ε (smaller is more private)", curves, True
+        )
+
+
+def find_results(folders: Iterable[str | os.PathLike[str]]) -> list[Result]:
+    """The run in each folder or, where there is none, the runs directly under it."""
+    results = []
+    for folder in map(Path, folders):
+        inner = [] if (folder / RESULT_FILE).exists() else sorted(folder.glob(f"*/{RESULT_FILE}"))
+        results += [Result.load(path.parent) for path in inner] or [Result.load(folder)]
+    return results
+
+
+def _kind(privacy: dict[str, Any]) -> str:
+    if privacy.get("epsilon") is None:
+        return "no privacy, masked" if privacy.get("trust") == "distributed" else "no privacy"
+    return f"{privacy['unit']}, {privacy['trust']}" + (" (study)" if privacy.get("study") else "")
+
+
+def _values(results: Sequence[Result], key: str) -> list[str]:
+    return list(dict.fromkeys(setting(r.settings[key]) for r in results if key in r.settings))
