@@ -4,7 +4,7 @@ A stock model would let packed rows attend to each other, and then no row's grad
 own. So an architecture is listed here only with a test that its rows stay apart.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -119,14 +119,16 @@ class Backbone:
         finally:
             generator.set_state(state)
 
-    def hidden(self, batch: Batch, from_layer: int | None = None) -> Tensor:
-        """Each token's vector, rows end to end: the last, or the mean of those `from_layer` on."""
+    def hidden(self, batch: Batch, layer_weights: Sequence[float] | None = None) -> Tensor:
+        """Each token's vector, rows end to end: the last layer's, or a mix of the last few."""
         with self.inputs(batch) as inputs:
-            output = self.model.base_model(**inputs, output_hidden_states=from_layer is not None)
+            output = self.model.base_model(**inputs, output_hidden_states=layer_weights is not None)
         hidden: Tensor = output[0]
-        if from_layer is not None:
-            layers = output.hidden_states[from_layer:]
-            hidden = sum(layers[1:], layers[0]) / len(layers)
+        if layer_weights is not None:
+            hidden = torch.zeros_like(hidden)
+            layers = output.hidden_states[-len(layer_weights) :]
+            for layer, weight in zip(layers, layer_weights, strict=True):
+                hidden.add_(layer, alpha=weight)
         return hidden.squeeze(0) if self.packs else hidden[inputs["attention_mask"].bool()]
 
     def class_logits(self, batch: Batch) -> Tensor:

@@ -1,5 +1,6 @@
 """One vector for each row from a frozen model."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
@@ -33,9 +34,9 @@ class Encoder:
         self._most_rows = 1 if self._backbone.feels_padding() else self.runtime.microbatch_size
 
     def pooled_features(
-        self, rows: Rows, pooling: Pooling = "mean", from_layer: int | None = None
+        self, rows: Rows, pooling: Pooling = "mean", layer_weights: Sequence[float] | None = None
     ) -> NDArray[np.float32]:
-        """Of the last layer, or of the mean of the layers `from_layer` on (0 is the embeddings).
+        """Of the last layer, or of the sum of the last few times their `layer_weights`.
 
         They are not normalised. A row that is blank, or that the model cannot read, gives zeros.
         """
@@ -52,7 +53,7 @@ class Encoder:
                 self._engine.scoring(len(chosen)) as tape,
                 torch.autocast(self.device.type, torch.bfloat16, enabled=mixed),
             ):
-                hidden = backbone.hidden(table.batch(chosen, tape), from_layer).float()
+                hidden = backbone.hidden(table.batch(chosen, tape), layer_weights).float()
             segments = Segments(table.lengths[chosen], self.device)
             features[chosen] = pooled(hidden, segments, pooling).cpu().numpy()
         return features

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoTokenizer
 from transformers.utils import cached_file, logging
 
+from fedpriv.data.tokenising import load_tokenizer
 from fedpriv.errors import FedprivError
 
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
@@ -69,12 +69,6 @@ def load_with_new_names(kind: Any, name: str, **options: Any) -> tuple[Any, set[
 def load_pretrained(kind: Any, name: str, **options: Any) -> Any:
     """`kind` is an Auto class. A model that is cached loads with no call to the Hub."""
     return load_with_new_names(kind, name, **options)[0]
-
-
-def load_tokenizer(name: str) -> Any:
-    cached = _is_at_hand(name, ("tokenizer.json", "vocab.txt"))
-    with quietly():
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=False, local_files_only=cached)
 
 
 def public_name(name: str) -> str:

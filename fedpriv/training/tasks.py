@@ -7,11 +7,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
+from fedpriv.data.tokenising import load_tokenizer
 from fedpriv.errors import FedprivError
 from fedpriv.experiment.settings import Model, Runtime
 from fedpriv.training.fine_tuning import CausalLanguageModel, Classification
 from fedpriv.training.generation import continuations
-from fedpriv.training.pretrained import load_tokenizer
 from fedpriv.training.task import Parameters, Task
 
 
