@@ -28,7 +28,7 @@ def write_model_card(result: Result) -> None:
         is_lm=result.settings.get("model.task") == "causal-lm",
         labels=[entry["label"] for entry in result.details.get("scores", {}).get("classes", [])]
         or result.settings.get("data.labels", []),
-        plain=lambda text: re.sub(r"([\\`*\[\]<>|&#])", r"\\\1", " ".join(text.split())),
+        plain=lambda text: re.sub(r"([\\`*\[\]<>|&#$_])", r"\\\1", " ".join(text.split())),
     )
     write_whole(result.model / CARD_FILE, card)
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from fedpriv.data.writing import Cell, table_bytes
 from fedpriv.errors import FedprivError
 from fedpriv.runs.folder import RESULT_FILE, write_whole
-from fedpriv.runs.pages import render, setting, title_of
+from fedpriv.runs.pages import PAGE_MARK, refuse_to_replace, render, rounded_up, setting, title_of
 from fedpriv.runs.result import Result
 
 if TYPE_CHECKING:
@@ -58,21 +58,23 @@ class Comparison:
         if self.metric not in self.metrics:
             known = ", ".join(self.metrics) or "no scores"
             raise FedprivError(f"These runs have no {self.metric!r} to compare. They have {known}.")
-        keys = dict.fromkeys(key for result in self.results for key in result.settings)
-        self.differing = [
-            key
-            for key in keys
-            if len(_values(self.results, key)) > 1
-            and key.partition(".")[0] not in ("seed", "runtime")
-        ]
+        self.differing = _differing(self.results)
         self.groups = self._grouped()
 
     @property
-    def total_epsilon(self) -> float | None:
-        """What the runs cost together if they share private rows. Studies cost nothing."""
-        costs = [r.privacy.get("epsilon") for r in self.results if not r.privacy.get("study")]
-        spent = [cost for cost in costs if cost is not None]
-        return sum(spent) if len(spent) > 1 else None
+    def cost(self) -> str:
+        """What the runs cost together, in words. Studies cost nothing."""
+        real = [result.privacy for result in self.results if not result.privacy.get("study")]
+        private = [privacy for privacy in real if privacy.get("epsilon") is not None]
+        if len(real) < 2 or not private:
+            return ""
+        opening = "Each ε is for one run. If these runs share private rows,"
+        if len(private) < len(real):
+            return f"{opening} no ε covers them together, since some have no privacy."
+        if len({privacy["unit"] for privacy in private}) > 1:
+            return f"{opening} their costs add up, and they protect different units."
+        epsilon, delta = (sum(privacy[key] for privacy in private) for key in ("epsilon", "delta"))
+        return f"{opening} together they cost ε = {rounded_up(epsilon)}, δ = {delta:.3g}."
 
     def table(self) -> list[dict[str, Cell]]:
         """One row for each group of seeds."""
@@ -93,9 +95,12 @@ class Comparison:
 
         return figure([self._chart()])
 
-    def save(self, page: Path) -> tuple[Path, Path]:
+    def save(self, page: str | os.PathLike[str]) -> tuple[Path, Path]:
         """Write the page, and the table beside it as CSV."""
+        page = Path(page)
         rows, sheet = self.table(), page.with_suffix(".csv")
+        refuse_to_replace(page, PAGE_MARK)
+        refuse_to_replace(sheet, b'"unit","trust","epsilon"')
         table = table_bytes(".csv", list(rows[0]), [list(row.values()) for row in rows])
         link = f"data:text/csv;base64,{base64.b64encode(table).decode()}"
         write_whole(page, render("comparison.html", runs=self, chart=self._chart(), csv=link))
@@ -109,15 +114,13 @@ class Comparison:
         groups: dict[tuple[str, str], list[Result]] = {}
         for result in self.results:
             # Defaults follow from ε and the data, so only what the user chose tells curves apart.
+            given = result.settings.keys() & (result.given or result.settings)
             chosen = [
                 f"{key} = {setting(result.settings[key])}"
                 for key in self.differing
-                if key in result.settings
-                and key in (result.given or result.settings)
-                and key not in (*_BUDGET, *_NAMED_ALREADY)
+                if key in given and key not in (*_BUDGET, *_NAMED_ALREADY)
             ]
-            given = result.given or result.settings
-            budget = [result.settings.get(key) for key in _BUDGET if key in given]
+            budget = [result.settings[key] if key in given else None for key in _BUDGET]
             curve = ", ".join([_kind(result.privacy), *chosen])
             groups.setdefault((curve, str(budget)), []).append(result)
         found = [Group(curve, tuple(results)) for (curve, _), results in groups.items()]
@@ -148,6 +151,20 @@ def find_results(folders: Iterable[str | os.PathLike[str]]) -> list[Result]:
         inner = [] if (folder / RESULT_FILE).exists() else sorted(folder.glob(f"*/{RESULT_FILE}"))
         results += [Result.load(path.parent) for path in inner] or [Result.load(folder)]
     return results
+
+
+def _differing(results: Sequence[Result]) -> list[str]:
+    """A run with no privacy lacks many settings of a private one, which is no difference."""
+    kinds: dict[str, list[set[str]]] = {}
+    for result in results:
+        kinds.setdefault(_kind(result.privacy), []).append(set(result.settings))
+    lacked = {key for own in kinds.values() for key in set.union(*own) - set.intersection(*own)}
+    return [
+        key
+        for key in dict.fromkeys(key for result in results for key in result.settings)
+        if (key in lacked or len(_values(results, key)) > 1)
+        and key.partition(".")[0] not in ("seed", "runtime")
+    ]
 
 
 def _kind(privacy: dict[str, Any]) -> str:

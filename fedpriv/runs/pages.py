@@ -4,9 +4,14 @@ import functools
 import json
 import math
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import jinja2
+
+from fedpriv.errors import FedprivError
+
+PAGE_MARK = b'<meta name="generator" content="fedpriv">'
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7a7a7a", "#c7b800")
@@ -56,6 +61,16 @@ def headline(privacy: Mapping[str, Any]) -> str:
         if privacy.get("study")
         else promise
     )
+
+
+def refuse_to_replace(path: Path, mark: bytes) -> None:
+    """Only an earlier output, known by a `mark` near its start, is written over."""
+    if path.is_file():
+        with path.open("rb") as file:
+            if mark not in file.read(200):
+                raise FedprivError(
+                    f"{path} exists, and fedpriv did not write it. Choose another name."
+                )
 
 
 def render(template: str, **values: Any) -> str:
