@@ -19,7 +19,11 @@ def write_model_card(result: Result) -> None:
     """Neither file names the data's source."""
     inputs = {key: result.settings[key] for key in _INPUT_SETTINGS if key in result.settings}
     write_json(result.model / INPUTS_FILE, {"format": FORMAT, "settings": inputs})
-    is_head = (result.model / "modules.json").is_file()
+    encoder = result.model / "sentence_bert_config.json"
+    if is_head := encoder.is_file():
+        # So that sentence-transformers cuts a long text where training did.
+        length = {"max_seq_length": inputs.get("data.max_length")}
+        write_json(encoder, json.loads(encoder.read_bytes()) | length)
     card = render(
         "card.md",
         result=result,
