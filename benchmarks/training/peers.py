@@ -47,7 +47,7 @@ def padded(rows):
 
 def row_losses(call, ids, mask, labels):
     # Opacus needs position ids for each row.
-    positions = torch.arange(ids.shape[1]).expand_as(ids)
+    positions = torch.arange(ids.shape[1]).repeat(len(ids), 1)
     logits = call(input_ids=ids, attention_mask=mask, position_ids=positions).logits
     if logits.ndim == 2:
         return functional.cross_entropy(logits, labels, reduction="none")
@@ -110,12 +110,16 @@ def opake(model, workload):
     from opake.random import key
 
     apply_runtime_patches()
-    apply_model_patches(model)
+    if not workload.classes:
+        apply_model_patches(model)
     optimizer = adamw(model)
     trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
 
     def loss(values, *row):
         def call(**inputs):
+            if workload.classes:
+                # Opake has no patches for encoders. A finished mask gets them through vmap.
+                inputs["attention_mask"] = inputs["attention_mask"].bool()[:, None, None]
             return torch.func.functional_call(model, values, (), inputs)
 
         return row_losses(call, *(tensor[None] for tensor in row))[0]

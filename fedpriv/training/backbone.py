@@ -60,7 +60,7 @@ class Backbone:
         width, depth = self.config.hidden_size, getattr(self.config, "num_hidden_layers", 12)
         token_bytes = 4 * (16 * width * depth + extra_floats)
         if self.device.type != "cuda":
-            return int(np.clip(_CPU_BYTES // token_bytes, 256, 4096))
+            return int(np.clip(_CPU_BYTES // token_bytes // 128 * 128, 512, 4096))
         memory = torch.cuda.get_device_properties(self.device).total_memory
         return int(np.clip(_GPU_SHARE * memory // token_bytes, 512, 1 << 16))
 

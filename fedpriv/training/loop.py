@@ -19,7 +19,7 @@ from fedpriv.training.gradients.dropout import derived
 from fedpriv.training.gradients.engine import Sums
 from fedpriv.training.gradients.microbatches import Work
 from fedpriv.training.gradients.tape import Tape
-from fedpriv.training.optimizers import make_optimizer
+from fedpriv.training.optimizers import SGD, make_optimizer
 from fedpriv.training.task import Parameters, Task
 
 # A piece of a cohort holds this many trainable values, and its optimizer a few times as many.
@@ -106,8 +106,8 @@ def _pieces(task: Task, members: Sequence[Member], order: Indices) -> Iterator[l
             yield piece
 
 
-def _shuffled(member: Member, batch_size: int) -> Iterator[Indices]:
-    usable = member.prepared.targets.nonzero()[0]
+def _shuffled(member: Member, settings: Training) -> Iterator[Indices]:
+    usable, batch_size = member.prepared.targets.nonzero()[0], chosen(settings.batch_size)
     if len(usable) <= batch_size:
         yield from itertools.repeat(usable)
     while True:
@@ -135,23 +135,26 @@ class _Cohort:
         return self._loss_sums / np.where(self._targets > 0, self._targets, np.nan)
 
     def train(self, start: Tensor, steps: Indices, settings: Training, mu: float) -> Tensor:
-        values, optimizer = start.repeat(len(self.members), 1), make_optimizer(settings)
-        private = self.members[0].dpsgd is not None
-        batches = (
-            [] if private else [_shuffled(m, chosen(settings.batch_size)) for m in self.members]
-        )
+        optimizer = make_optimizer(settings)
+        batches = [_shuffled(member, settings) for member in self.members if not member.dpsgd]
+
+        def mean_gradient(values: Tensor, count: int) -> tuple[Tensor, Tensor | float]:
+            if not batches:
+                return self._private_means(values, count)
+            return self._means(values, [next(rows) for rows in batches[:count]]), 0.0
+
+        if (steps == 1).all() and isinstance(optimizer, SGD) and not optimizer.weight_decay:
+            # For a tiny client, copying a whole model would take longer than its one step.
+            return mean_gradient(start, len(steps))[0].mul_(-optimizer.learning_rate)
+        values = start.repeat(len(steps), 1)
         for step in range(steps[0]):
             active = values[: np.count_nonzero(steps > step)]
             # Until they have moved, all members compute with the same weights, which is quicker.
-            current = active if step else start
-            variance: Tensor | float = 0.0
-            if private:
-                gradient, variance = self._private_means(current, len(active))
-            else:
-                gradient = self._means(current, [next(rows) for rows in batches[: len(active)]])
+            gradient, variance = mean_gradient(active if step else start, len(active))
             if mu and step:
                 gradient.add_(active - start, alpha=mu)
             optimizer.step(active, gradient, variance)
+            del gradient
         return values.sub_(start)
 
     def _means(self, values: Tensor, batches: list[Indices]) -> Tensor:
@@ -168,7 +171,8 @@ class _Cohort:
             member = self.members[i]
             means.append(chosen(member.dpsgd).release(clipped, member.randomness))
             self.clip_norms[i] = means[-1].clip_norm
-        gradient = torch.stack([mean.values for mean in means])
+        noised = [mean.values for mean in means]
+        gradient = torch.stack(noised) if count > 1 else noised[0][None]
         return gradient, gradient.new_tensor([[mean.variance] for mean in means])
 
     def clipped(self, values: Tensor, count: int) -> list[Clipped]:

@@ -1,5 +1,6 @@
 """Cross-entropy through a frozen output layer, without ever holding all the logits."""
 
+import math
 from typing import Any
 
 import torch
@@ -7,8 +8,8 @@ from torch import Tensor
 
 from fedpriv.training.gradients.products import product
 
-# Logits in one slice of the vocabulary: on a CPU, few enough to stay in its cache.
-_CPU_LOGITS, _GPU_LOGITS = 1 << 21, 1 << 27
+# Words in one slice of the vocabulary: on a CPU, few enough for their logits to stay in its cache.
+_CPU_SLICE, _GPU_SLICE = 2048, 8192
 
 
 def vocabulary_loss(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
@@ -26,19 +27,20 @@ class _VocabularyLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
         hidden = hidden.to(weight.dtype)
-        size = max(256, (_CPU_LOGITS if hidden.is_cpu else _GPU_LOGITS) // len(hidden) // 256 * 256)
+        # Powers of two are quicker than powers of e.
+        scaled = hidden / math.log(2)
         highest = hidden.new_full((len(hidden), 1), -torch.inf)
         total, expected = torch.zeros_like(highest), torch.zeros_like(hidden)
-        for part in weight.split(size):
-            logits = product(hidden, part.T).to(weight.dtype)
+        for part in weight.split(_CPU_SLICE if hidden.is_cpu else _GPU_SLICE):
+            logits = product(scaled, part.T).to(weight.dtype)
             before, highest = highest, torch.maximum(highest, logits.amax(1, keepdim=True))
-            shrink, shares = (before - highest).exp_(), logits.sub_(highest).exp_()
+            shrink, shares = (before - highest).exp2_(), logits.sub_(highest).exp2_()
             total.mul_(shrink).add_(shares.sum(1, keepdim=True))
             if ctx.needs_input_grad[0]:
                 expected.mul_(shrink).add_(product(shares, part))
         wanted = weight[targets]
         ctx.save_for_backward(expected.div_(total).sub_(wanted))
-        return (highest + total.log()).squeeze(1) - (hidden * wanted).sum(1)
+        return (highest * math.log(2) + total.log()).squeeze(1) - (hidden * wanted).sum(1)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedpriv.training.gradients.products import product, products
+from fedpriv.training.gradients.products import outer_sums
 from fedpriv.training.gradients.segments import Segments
 
 
@@ -26,18 +26,19 @@ class Factors:
     def one_hot(self) -> bool:
         return not self.left.is_floating_point()
 
-    def multiplied(self, height: int) -> Tensor:
-        """The gradient of every group: (groups, height, width)."""
+    def add_to(self, total: Tensor, slots: Tensor | None = None) -> None:
+        """Adds the gradient of group `g` to `total[slots[g]]`, or else to `total[g]`."""
         groups, left, right = self.groups, self.left, self.right
         if self.one_hot:
-            table = right.new_zeros(len(groups) * height, right.shape[1])
-            table.index_add_(0, groups.index * height + left, right)
-            return table.unflatten(0, (-1, height))
-        # A product copies its transposed operand, and so does zeroing: let that be the thin one.
-        if left.shape[1] > 4 * right.shape[1] and right.shape[1] <= 64:
-            return Factors(right, left, groups).multiplied(right.shape[1]).mT
-        pairs = zip(groups.split(left, zeroed=True), groups.split(right), strict=True)
-        return groups.collect([products(a.mT, b) for a, b in pairs])
+            index = groups.index if slots is None else slots[groups.index]
+            total.index_put_((index, left), right, accumulate=True)
+            return
+        # Zeroing the padding copies a side, so let that be the thin one.
+        thin = left.shape[1] <= right.shape[1]
+        sides = groups.split(left, zeroed=thin), groups.split(right, zeroed=not thin)
+        for bucket, a, b in zip(groups.buckets, *sides, strict=True):
+            members = bucket.members if slots is None else slots[bucket.members]
+            total.index_add_(0, members, outer_sums(a, b))
 
     def weighted(self, weights: Tensor, runs: Segments) -> "Factors":
         """The weighted sum of each of the `runs` of groups."""
@@ -78,7 +79,7 @@ def _gram_squares(use: Factors) -> Tensor:
     for bucket, left, right in zip(
         groups.buckets, groups.split(use.left), groups.split(use.right), strict=True
     ):
-        terms = products(left, left.mT) * products(right, right.mT)
+        terms = (left @ left.mT) * (right @ right.mT)
         if bucket.real is not None:
             terms *= bucket.real[:, None] & bucket.real[:, :, None]
         results.append(terms.sum((1, 2)))
@@ -103,4 +104,4 @@ def _inner_products(lookups: Factors, dense: Factors) -> Tensor:
         dense.right.split(second),
         strict=True,
     )
-    return torch.stack([(left[:, ids] * product(b, a.T)).sum() for ids, a, left, b in parts])
+    return torch.stack([(left[:, ids] * (b @ a.T)).sum() for ids, a, left, b in parts])

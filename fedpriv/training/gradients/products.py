@@ -1,4 +1,7 @@
-"""Matrix products, through oneDNN where that is the quicker way to the same float32 result."""
+"""Matrix products of tensors that need no gradient, through oneDNN where that is quicker.
+
+Torch's own float32 product goes through MKL, which runs at half the speed on AMD processors.
+"""
 
 import platform
 
@@ -6,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-# Below this many multiply-adds, setting up a oneDNN kernel costs more than it saves.
-_ONEDNN_FROM = 1 << 22
+# With fewer multiply-adds, or a thinner side, a call to oneDNN costs more than it saves.
+_LEAST_WORK, _LEAST_SIDE = 1 << 22, 24
 _HAS_ONEDNN = (
     platform.machine().lower() in ("x86_64", "amd64")
     and torch.backends.mkldnn.is_available()
@@ -15,31 +18,59 @@ _HAS_ONEDNN = (
 )
 
 
-def _suits_onednn(x: Tensor, work: int) -> bool:
+def product(tokens: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`tokens @ matrix + bias`, where only the number of tokens varies from call to call."""
+    if not _suits_onednn(tokens, matrix, len(tokens), *matrix.shape):
+        return functional.linear(tokens, matrix.T, bias)
+    return _onednn(_lengthened(tokens), matrix, bias)[: len(tokens)]
+
+
+def products(tokens: Tensor, matrices: Tensor) -> Tensor:
+    """`tokens[i] @ matrices[i]` for every `i`."""
+    if not _suits_onednn(tokens, matrices, tokens.shape[1], *matrices.shape[1:]):
+        return torch.bmm(tokens, matrices)
+    return _stacked([product(a, b) for a, b in zip(tokens, matrices, strict=True)])
+
+
+def outer_sums(left: Tensor, right: Tensor) -> Tensor:
+    """`left[i].T @ right[i]` for every `i`. Tokens are on the axis that is summed over."""
+    if not _suits_onednn(left, right, *left.shape[1:], right.shape[2]):
+        return torch.bmm(left.mT, right)
+    pairs = zip(left, right, strict=True)
+    return _stacked([_onednn(_lengthened(a).T, _lengthened(b)) for a, b in pairs])
+
+
+def _round_length(tokens: int) -> int:
+    """The next of a few lengths, at most an eighth apart.
+
+    oneDNN takes a millisecond to build the kernel for a new shape, and then keeps its 700 kB.
+    """
+    step = max(32, 1 << max(tokens.bit_length() - 4, 0))
+    return -(-tokens // step) * step
+
+
+def _suits_onednn(a: Tensor, b: Tensor, tokens: int, height: int, width: int) -> bool:
     return (
-        work >= _ONEDNN_FROM
+        tokens * height * width >= _LEAST_WORK
+        and min(tokens, height, width) >= _LEAST_SIDE
         and _HAS_ONEDNN
-        and x.is_cpu
-        and x.dtype == torch.float32
+        and a.is_cpu
+        and a.dtype == b.dtype == torch.float32
         and bool(torch.backends.mkldnn.enabled)
         and not torch.is_autocast_enabled("cpu")
     )
 
 
-def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`a @ b + bias` for matrices that need no gradient."""
-    if not _suits_onednn(a, a.shape[0] * b.numel()) or b.dtype != a.dtype:
-        return functional.linear(a, b.T, bias)
-    if not (b.is_contiguous() or b.T.is_contiguous()):
-        b = b.contiguous()
-    result: Tensor = torch.ops.mkldnn._linear_pointwise(a, b.T, bias, "none", [], "")
+def _onednn(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    weight = b.T if b.is_contiguous() else b.T.contiguous()
+    result: Tensor = torch.ops.mkldnn._linear_pointwise(a, weight, bias, "none", [], "")
     return result
 
 
-def products(a: Tensor, b: Tensor) -> Tensor:
-    """`a[i] @ b[i]` for every `i`, for tensors that need no gradient."""
-    if len(a) == 1:
-        return product(a[0], b[0])[None]
-    if _suits_onednn(a, a.shape[1] * b[0].numel() // 4):
-        return torch.stack([product(left, right) for left, right in zip(a, b, strict=True)])
-    return torch.bmm(a, b)
+def _lengthened(tokens: Tensor) -> Tensor:
+    missing = _round_length(len(tokens)) - len(tokens)
+    return torch.cat([tokens, tokens.new_zeros(missing, tokens.shape[1])]) if missing else tokens
+
+
+def _stacked(parts: list[Tensor]) -> Tensor:
+    return parts[0][None] if len(parts) == 1 else torch.stack(parts)

@@ -15,26 +15,16 @@ class Totals:
 
     def __init__(self, tensors: Mapping[str, Tensor], owners: Tensor) -> None:
         self.tensors, self.owners = tensors, owners
-        self._only = int(owners[0]) if len(owners) == 1 else None
 
     def expect(self, name: str, positions: int) -> None:
         """Nothing is held, so there is nothing to plan."""
 
     def add(self, name: str, gradient: Tensor | Factors) -> None:
         """`gradient` has one entry, or one group, for each of the owners."""
-        total = self.tensors[name]
         if isinstance(gradient, Factors):
-            if gradient.one_hot:
-                sizes = gradient.groups.lengths.tolist()
-                ids, rows = gradient.left.split(sizes), gradient.right.split(sizes)
-                for owner, chosen, values in zip(self.owners.tolist(), ids, rows, strict=True):
-                    total[owner].index_add_(0, chosen, values)
-                return
-            gradient = gradient.multiplied(total.shape[1])
-        if self._only is None:
-            total.index_add_(0, self.owners, gradient)
+            gradient.add_to(self.tensors[name], self.owners)
         else:
-            total[self._only] += gradient[0]
+            self.tensors[name].index_add_(0, self.owners, gradient)
 
 
 class Held:
@@ -51,26 +41,25 @@ class Held:
         self._positions[name] += positions
 
     def add(self, name: str, gradient: Tensor | Factors) -> None:
+        total = self.totals.tensors[name]
         if isinstance(gradient, Factors):
-            height, width = self.totals.tensors[name].shape[1:]
+            height, width = total.shape[1:]
             factor_size = self._positions[name] * (width + (0 if gradient.one_hot else height))
             if 2 * factor_size < self.owners.total * height * width:
                 self._factored[name].append(gradient)
                 return
-            gradient = gradient.multiplied(height)
-        elif name not in self._formed:
-            # It may be autograd's own buffer, which later uses must not be added into.
-            gradient = gradient.clone()
-        if name in self._formed:
-            self._formed[name] += gradient
+        if name not in self._formed:
+            self._formed[name] = total.new_zeros(self.owners.total, *total.shape[1:])
+        if isinstance(gradient, Factors):
+            gradient.add_to(self._formed[name])
         else:
-            self._formed[name] = gradient
+            self._formed[name] += gradient
 
     def norms(self, like: Tensor) -> Tensor:
         """Each unit's norm over all parameters, with every use of a parameter summed first."""
         for name in self._formed.keys() & self._factored.keys():
             for use in self._factored.pop(name):
-                self._formed[name] += use.multiplied(self._formed[name].shape[1])
+                use.add_to(self._formed[name])
         squares = like.new_zeros(self.owners.total)
         for uses in self._factored.values():
             squares += squared_norms(uses)
@@ -94,5 +83,5 @@ def row_squares(values: Tensor) -> Tensor:
     """The squared norm of each entry of the first axis."""
     if values.ndim > 2:
         # One long float32 norm drifts by 1e-4 on a CPU. Short ones, then a pairwise sum, do not.
-        values = torch.linalg.vector_norm(values, dim=-1 if values.stride(-1) == 1 else -2)
+        values = torch.linalg.vector_norm(values, dim=-1)
     return values.square().reshape(len(values), -1).sum(1)
