@@ -1,13 +1,44 @@
-"""Choose what the user left open, from public facts alone."""
+"""Choose what the user left open, from public facts alone. docs/defaults.md explains the rule.
 
+Clipped gradients all have about the bound's length, so what matters is how far the weights travel
+in the whole run. The best distance lets noise alone move each weight by a fixed amount, `drift`.
+"""
+
+import math
+from dataclasses import dataclass
 from typing import Any
 
 from fedpriv.experiment.facts import Facts
 from fedpriv.experiment.files import filled_in
-from fedpriv.experiment.settings import Experiment
+from fedpriv.experiment.settings import Experiment, chosen
 
-ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+ENCODER = "intfloat/e5-small-v2"
 LANGUAGE_MODEL = "distilgpt2"
+DEFAULT_EPSILON = 3.0
+
+LARGEST_COHORT = 1000  # Of clients in a round of DP-FedAvg, to bound its time.
+LEAST_MULTIPLIER = 0.6  # However rare a draw, ε needs about this much noise.
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The constants of one way of tuning."""
+
+    drift: float
+    """The standard deviation that a whole run's noise leaves in each weight."""
+    longest_step: float
+    """How far a step may go, however little noise there is."""
+    clip_norm: float
+    momentum: float
+    plain_rate: float
+    """The learning rate of a run without noise."""
+
+
+RECIPES = {
+    "head": Recipe(drift=0.6, longest_step=160.0, clip_norm=0.3, momentum=0.0, plain_rate=8.0),
+    "lora": Recipe(drift=0.03, longest_step=4.0, clip_norm=0.1, momentum=0.8, plain_rate=1e-3),
+    "full": Recipe(drift=0.001, longest_step=0.5, clip_norm=0.1, momentum=0.8, plain_rate=5e-5),
+}
 
 
 def with_model(experiment: Experiment) -> Experiment:
@@ -21,9 +52,10 @@ def with_model(experiment: Experiment) -> Experiment:
             "model.name": LANGUAGE_MODEL if is_lm else ENCODER,
             "model.tune": "lora" if wants_adapters or model.dropout is not None else "head",
             "model.lora_rank": 8,
-            "model.lora_alpha": 16.0,
-            "model.lora_freeze_a": False,
-            "model.dropout": True,
+            "model.lora_alpha": 2.0 * (model.lora_rank or 8),
+            "model.lora_freeze_a": experiment.privacy.is_private,
+            # Noise regularises more than enough.
+            "model.dropout": not experiment.privacy.is_private,
         },
     )
 
@@ -31,24 +63,207 @@ def with_model(experiment: Experiment) -> Experiment:
 def with_defaults(experiment: Experiment, facts: Facts) -> Experiment:
     """Choose how to train. The plan fills in the budget and the mechanism's own constants."""
     experiment = with_model(experiment)
-    privacy, is_head = experiment.privacy, experiment.model.tune == "head"
-    defaults: dict[str, Any] = {
-        "federation.rounds": 30,
-        "federation.server_learning_rate": 0.01
-        if experiment.federation.strategy == "fedadam"
-        else 1.0,
-        "training.optimizer": "sgd" if is_head or experiment.training.momentum else "adamw",
-        "training.learning_rate": 10.0 if is_head else 1e-3,
-        "training.momentum": 0.0,
-        "training.weight_decay": 0.0,
-        "training.schedule": "constant",
-        "training.average_last": 0.0,
-        "privacy.clip_norm": 1.0,
-        "privacy.clipping": "fixed",
-        "privacy.statistics_share": 0.0,
-    }
-    if privacy.uses_dpsgd:
-        defaults |= {"training.sample_rate": 0.5, "training.local_steps": 1}
+    if experiment.privacy.uses_dpsgd:
+        stages = (_dpsgd_work, _dpsgd_steps)
+    elif experiment.privacy.is_private:
+        stages = (_client_work, _client_steps)
     else:
-        defaults |= {"training.batch_size": 32, "training.local_epochs": 1}
-    return filled_in(experiment, defaults)
+        stages = (_plain_work, _plain_steps)
+    # How much work is done comes first, and the step size follows from it, whoever chose it.
+    for stage in stages:
+        experiment = filled_in(experiment, stage(experiment, facts))
+    return filled_in(
+        experiment,
+        {
+            "federation.server_learning_rate": 1.0,
+            "training.momentum": 0.0,
+            "training.weight_decay": 0.0,
+            "training.schedule": "constant",
+            "training.average_last": 0.0,
+            "privacy.clipping": "fixed",
+        },
+    )
+
+
+def _dpsgd_work(experiment: Experiment, facts: Facts) -> dict[str, Any]:
+    federation, units = experiment.federation, facts.train_units
+    noise = _whole_budget_multiplier(experiment, units) * _noise_copies(experiment, facts) / units
+    if experiment.model.tune == "head":
+        rounds, rate = _head_rounds(noise), 1.0
+    else:
+        # A row costs a pass through the model each time it is drawn, so the passes are few.
+        passes = min(max(100_000 / units, 1.0), 3.0)
+        rounds = int(min(max(0.02 / noise, 30), 150))
+        rate = min(passes / (federation.rounds or rounds), 1.0)
+    # FedProx acts between a round's steps, and other strategies expect models that have moved.
+    steps = 4 if federation.strategy == "fedprox" else 1
+    return {
+        "federation.rounds": rounds,
+        "training.sample_rate": _rounded(rate),
+        "training.local_steps": steps if experiment.privacy.trust in (None, "local") else 1,
+        "privacy.statistics_share": _statistics_share(experiment, noise),
+    }
+
+
+def _dpsgd_steps(experiment: Experiment, facts: Facts) -> dict[str, Any]:
+    federation, training = experiment.federation, experiment.training
+    recipe, units = RECIPES[chosen(experiment.model.tune)], facts.train_units
+    rate = training.sample_rate or min(chosen(training.batch_size) * facts.clients / units, 1.0)
+    local_steps = training.local_steps or chosen(training.local_epochs) * math.ceil(1 / rate)
+    steps = chosen(federation.rounds) * local_steps
+    multiplier = _step_multiplier(experiment, units, rate, steps)
+    noise = multiplier * _noise_copies(experiment, facts) / (rate * units)
+    length = _step_length(recipe, noise, steps, units)
+
+    # A rate that the user gives is plain SGD's, and a client forgets its momentum every round.
+    at_server = local_steps == 1 and federation.strategy == "fedavg"
+    momentum = recipe.momentum if at_server and training.learning_rate is None else 0.0
+    momentum = momentum if training.momentum is None else training.momentum
+    clip_norm = experiment.privacy.clip_norm or _within_limits(experiment, recipe.clip_norm)
+    if training.optimizer == "adamw":
+        # Adam moves each weight by about its rate in every step, whatever the bound.
+        learning_rate = length * noise / 2
+    else:
+        learning_rate = length * (1 - momentum) / clip_norm
+    return {
+        "training.optimizer": "sgd",
+        "training.learning_rate": _rounded(learning_rate * _server_damping(experiment)),
+        "training.momentum": momentum,
+        "training.average_last": 0.25,
+        "privacy.clip_norm": clip_norm,
+        "federation.server_learning_rate": _adam_rate(experiment, recipe),
+    }
+
+
+def _client_work(experiment: Experiment, facts: Facts) -> dict[str, Any]:
+    """Nothing here reads the clients' numbers of rows, which this guarantee keeps secret."""
+    federation, is_head = experiment.federation, experiment.model.tune == "head"
+    noise = _whole_budget_multiplier(experiment, facts.clients) / facts.clients
+    cohort = min(facts.clients, LARGEST_COHORT)
+    if not is_head and experiment.privacy.trust == "central":
+        cohort = min(cohort, max(facts.clients // 10, 100))
+    return {
+        "federation.rounds": _head_rounds(noise) if is_head else 50,
+        "federation.clients_per_round": cohort if cohort < facts.clients else None,
+        "training.batch_size": 256 if is_head else 16,
+        "training.local_steps": 4 if federation.strategy == "fedprox" else 1,
+        "privacy.statistics_share": _statistics_share(experiment, noise),
+    }
+
+
+def _client_steps(experiment: Experiment, facts: Facts) -> dict[str, Any]:
+    federation, training = experiment.federation, experiment.training
+    recipe, rounds = RECIPES[chosen(experiment.model.tune)], chosen(federation.rounds)
+    cohort = min(federation.clients_per_round or facts.clients, facts.clients)
+    # Under masks the server sees who is in a round, so choosing few saves no noise.
+    rate = cohort / facts.clients if experiment.privacy.trust == "central" else 1.0
+    noise = _step_multiplier(experiment, facts.clients, rate, rounds) / cohort
+    # A client's rows partly cancel, so more of its clipped update is signal than of a row's.
+    length = _step_length(recipe, 1.5 * noise, rounds, 10 * facts.clients)
+    length *= _server_damping(experiment)
+    clip_norm = experiment.privacy.clip_norm or _within_limits(experiment, _rounded(length))
+    defaults = {
+        "training.average_last": 0.25,
+        "privacy.clip_norm": clip_norm,
+        "federation.server_learning_rate": _adam_rate(experiment, recipe),
+    }
+    if training.local_steps != 1 or training.optimizer == "adamw":
+        return _plain_steps(experiment, facts) | {"training.schedule": "constant"} | defaults
+    # So long a step that nearly every update is clipped, and the bound sets the pace.
+    learning_rate = _rounded(4 * min(length, clip_norm) / recipe.clip_norm)
+    return defaults | {"training.optimizer": "sgd", "training.learning_rate": learning_rate}
+
+
+def _plain_work(experiment: Experiment, facts: Facts) -> dict[str, Any]:
+    is_head = experiment.model.tune == "head"
+    return {
+        "federation.rounds": 50 if is_head else 5,
+        "training.batch_size": 32 if is_head else 16,
+        "training.local_epochs": 1,
+    }
+
+
+def _plain_steps(experiment: Experiment, facts: Facts) -> dict[str, Any]:
+    training, is_head = experiment.training, experiment.model.tune == "head"
+    recipe = RECIPES[chosen(experiment.model.tune)]
+    optimizer = training.optimizer or ("sgd" if is_head or training.momentum else "adamw")
+    learning_rate = recipe.plain_rate
+    if optimizer == "sgd":
+        learning_rate *= (1 - (training.momentum or 0.0)) * (1 if is_head else 100)
+    elif is_head:
+        learning_rate /= 100
+    return {
+        "training.optimizer": optimizer,
+        "training.learning_rate": _rounded(learning_rate),
+        "training.average_last": 0.25 if is_head else 0.0,
+        "federation.server_learning_rate": _adam_rate(experiment, recipe),
+    }
+
+
+def _whole_budget_multiplier(experiment: Experiment, units: int) -> float:
+    """The noise multiplier of one release, without sampling, that would spend the whole budget."""
+    from dp_accounting import get_sigma_gaussian
+
+    privacy = experiment.privacy
+    if privacy.noise_multiplier is not None:
+        return privacy.noise_multiplier / math.sqrt(experiment.federation.rounds or 30)
+    delta = privacy.delta or min(1e-5, 0.1 / units)
+    return float(get_sigma_gaussian(privacy.epsilon or DEFAULT_EPSILON, delta))
+
+
+def _step_multiplier(experiment: Experiment, units: int, rate: float, steps: int) -> float:
+    """Near what the plan will calibrate, which is enough to set a step size."""
+    if experiment.privacy.noise_multiplier is not None:
+        return experiment.privacy.noise_multiplier
+    unsampled = _whole_budget_multiplier(experiment, units) * math.sqrt(steps)
+    return unsampled if rate == 1 else math.hypot(rate * unsampled, LEAST_MULTIPLIER)
+
+
+def _noise_copies(experiment: Experiment, facts: Facts) -> float:
+    """The noise in the mean over all units, as a multiple of what one central copy leaves."""
+    asked = min(experiment.federation.clients_per_round or facts.clients, facts.clients)
+    copies = asked if experiment.privacy.trust in (None, "local") else 1
+    return math.sqrt(copies) * facts.clients / asked
+
+
+def _step_length(recipe: Recipe, noise: float, steps: int, rows: int) -> float:
+    """For a gradient of length one with `noise` in each entry. Few rows limit it as noise does."""
+    distance = recipe.drift / math.hypot(noise / math.sqrt(steps), 1 / rows)
+    return min(distance / steps, recipe.longest_step)
+
+
+def _head_rounds(noise: float) -> int:
+    """More rounds help only where the noise allows more than thirty of the longest steps."""
+    head = RECIPES["head"]
+    return int(min(max(head.drift / noise / head.longest_step, 30), 60))
+
+
+def _statistics_share(experiment: Experiment, noise: float) -> float:
+    if experiment.model.tune != "head":
+        return 0.0
+    return 0.05 if noise < 0.003 else 0.1
+
+
+def _server_damping(experiment: Experiment) -> float:
+    """What makes up for the server's momentum, which lengthens every step."""
+    federation = experiment.federation
+    if federation.strategy != "fedavgm":
+        return 1.0
+    momentum = 0.9 if federation.server_momentum is None else federation.server_momentum
+    return (1 - momentum) / (federation.server_learning_rate or 1.0)
+
+
+def _adam_rate(experiment: Experiment, recipe: Recipe) -> float | None:
+    if experiment.federation.strategy != "fedadam":
+        return None
+    return _rounded(recipe.drift / math.sqrt(chosen(experiment.federation.rounds)))
+
+
+def _within_limits(experiment: Experiment, clip_norm: float) -> float:
+    privacy = experiment.privacy
+    return min(max(clip_norm, privacy.min_clip_norm or 0.0), privacy.max_clip_norm or math.inf)
+
+
+def _rounded(value: float) -> float:
+    """To three digits: readable in experiment.toml, and the same on every machine."""
+    return float(f"{value:.3g}")
