@@ -18,6 +18,7 @@ from fedpriv.strategies.protocol import (
     CONFIG,
     MESSAGE_TYPES,
     RECORD,
+    USED_UP,
     Job,
     Request,
     Statistics,
@@ -45,11 +46,14 @@ class Coordinator:
     """None when the clients run their user's own code, and know nothing of plans."""
     timeout: float | None = 3600.0
     statistics: Statistics | None = None
+    clip_norm: float | None = None
+    """Where an adaptive bound has moved to."""
     failures: dict[int, str] = field(default_factory=dict)
     """Of the last attempt, as far as they may be shown."""
 
     def __post_init__(self) -> None:
         self._job_json = self.job.model_dump_json(exclude_none=True) if self.job else ""
+        self.clip_norm = self.plan.bound(self.clip_norm)
         self._only_failures: dict[int, str] | None = {}
 
     @property
@@ -62,9 +66,15 @@ class Coordinator:
             return Randomness.seeded(self.plan.experiment.seed, "server", purpose, number)
         return Randomness.secret()
 
-    def record(self, stage: Stage, number: int, **request: object) -> ConfigRecord:
-        values = {"stage": stage, "attempt": number, "statistics": self.statistics, **request}
-        return request_record(self._job_json, Request.model_validate(values))
+    def record(self, stage: Stage, number: int, members: Sequence[int] = ()) -> ConfigRecord:
+        request = Request(
+            stage=stage,
+            attempt=number,
+            clip_norm=self.clip_norm,
+            members=list(members),
+            statistics=self.statistics,
+        )
+        return request_record(self._job_json, request)
 
     def attempt(
         self,
@@ -75,7 +85,6 @@ class Coordinator:
         *,
         size: int | None = None,
         config: ConfigRecord | None = None,
-        clip_norm: float | None = None,
     ) -> Attempt:
         """`size` is that of a reply, unless it is the model's."""
         if self.plan.experiment.privacy.is_private and not 1 <= number <= self.plan.rounds:
@@ -84,11 +93,15 @@ class Coordinator:
         masked = self.plan.experiment.privacy.trust == "distributed"
         content = RecordDict({ARRAYS: arrays, CONFIG: config or ConfigRecord()})
         if self.job is not None:
-            members = clients if masked else []
-            content[RECORD] = self.record(stage, number, clip_norm=clip_norm, members=members)
+            content[RECORD] = self.record(stage, number, clients if masked else ())
         layout = Layout.of(arrays)
         aggregation = plan_aggregation(
-            self.plan, stage, size or layout.size, clip_norm, len(clients), own_code=not self.job
+            self.plan,
+            stage,
+            size or layout.size,
+            self.clip_norm,
+            len(clients),
+            own_code=not self.job,
         )
         sends_models = stage == "train" and not self.plan.sends_gradients and not masked
         kind = MESSAGE_TYPES[stage]
@@ -108,7 +121,11 @@ class Coordinator:
         aggregation = attempt.collector.aggregation
         if aggregation.ring is not None and collected.answered < len(attempt.messages):
             return None
-        return aggregation.release(collected.total, self.randomness(attempt.stage, attempt.number))
+        randomness = self.randomness(attempt.stage, attempt.number)
+        released = aggregation.release(collected.total, randomness)
+        if released is not None and attempt.stage == "train":
+            self.clip_norm = self.plan.bound(released.clip_norm)
+        return released
 
     def after_dropout(self, messages: list[Message], number: int) -> list[Message]:
         rate = self.plan.experiment.federation.dropout
@@ -129,8 +146,8 @@ class Coordinator:
             enough = min(FAILURES_OF_A_BROKEN_JOB, len(self.nodes))
             if len(failures) < enough and number < self.plan.rounds:
                 return
-        if failures and not answered:
-            reasons = list(failures.values())
+        reasons = [reason for reason in failures.values() if USED_UP not in reason]
+        if reasons and len(reasons) == len(failures) and not answered:
             when = f"in round {number}" if stage == "train" else f"when asked for {stage}"
             raise FedprivError(f"Every client failed {when}: {max(reasons, key=reasons.count)}")
 

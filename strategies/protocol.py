@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Annotated, Literal, TypeVar
 
+import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, RecordDict
+from numpy.typing import NDArray
 from pydantic import Field, ValidationError
 
 from fedpriv.errors import FedprivError
@@ -18,6 +20,7 @@ from fedpriv.privacy.plan import Plan, make_plan
 ARRAYS, CONFIG, METRICS, RECORD = "arrays", "config", "metrics", "fedpriv"
 WEIGHT, ROUND, PROXIMAL_MU = "num-examples", "server-round", "proximal-mu"
 VALUES = "values"  # The one array of a reply that is not shaped like the model.
+USED_UP = "attempt is used up"  # In a site's refusal, it tells a resumed run to go on to the next.
 
 MESSAGE_TYPES = {
     "statistics": MessageType.QUERY,
@@ -52,6 +55,10 @@ class Statistics(Section):
     mean: list[float]
     noise_std: Annotated[float, Field(ge=0)]
 
+    @property
+    def values(self) -> NDArray[np.float64]:
+        return np.array(self.mean)
+
 
 class Request(Section):
     stage: Literal["statistics", "train", "scores"]
@@ -84,7 +91,7 @@ def read_instruction(content: RecordDict) -> Instruction:
     noised_scores = request.stage == "scores" and not plan.shows_exact_values
     if (
         request.attempt > plan.rounds
-        or (request.stage == "statistics" and (plan.statistics is None or request.attempt != 1))
+        or (request.stage == "statistics" and (not plan.has_statistics or request.attempt != 1))
         or (noised_scores and (plan.scores is None or request.attempt != plan.rounds))
     ):
         raise FedprivError(f"The plan has no attempt {request.attempt} at {request.stage}.")

@@ -3,6 +3,7 @@
 import os
 import tomllib
 from collections.abc import Iterable, Mapping
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +24,6 @@ DP_FEDAVG = {"privacy.unit": "client", "privacy.trust": "central"}
 
 def recipes() -> dict[str, Path]:
     # Found by name, since `simulations` is installed from outside this package's folder.
-    from importlib.resources import files
-
     folder = Path(str(files("fedpriv.simulations"))) / "recipes"
     return {path.stem: path for path in sorted(folder.glob("*.toml"))}
 
@@ -46,6 +45,11 @@ def load_experiment(source: ExperimentSource, overrides: Overrides | None = None
         path = find_experiment(source)
         settings = _anchored(_flattened(read_toml(path)), path.parent)
     return _overridden(settings, _anchored(_flattened(overrides or {}), Path.cwd()))
+
+
+def run_name(source: ExperimentSource) -> str:
+    """What a new run folder is named after."""
+    return "experiment" if isinstance(source, Experiment) else Path(source).stem
 
 
 def experiment_from(settings: Overrides) -> Experiment:
@@ -79,6 +83,17 @@ def experiment_toml(experiment: Experiment) -> str:
     if settings.get("data.public") or not experiment.data.built_in:
         settings.pop("data.public", None)
     return tomli_w.dumps(_nested(settings))
+
+
+def without_paths(experiment: Experiment) -> Experiment:
+    """For results and messages: no runtime, and a file's name in place of its path."""
+    settings = {k: v for k, v in experiment.settings().items() if not k.startswith("runtime.")}
+    for key in PATH_KEYS:
+        if os.path.isabs(settings.get(key, "")):
+            name = Path(settings[key]).name
+            # A folder that is called like a built-in data set must not pass for it.
+            settings[key] = f"./{name}" if name.replace("-", "_") in BUILT_IN_SOURCES else name
+    return experiment_from(settings)
 
 
 def _overridden(base: Overrides, overrides: Overrides, *, strict: bool = True) -> Experiment:

@@ -103,6 +103,12 @@ class Plan:
         return one_step and not experiment.federation.is_custom
 
     @property
+    def has_statistics(self) -> bool:
+        """Without privacy they cost nothing, so a head always gets them."""
+        free = not self.experiment.privacy.is_private and self.experiment.model.tune == "head"
+        return free or self.statistics is not None
+
+    @property
     def shows_exact_values(self) -> bool:
         return self.experiment.data.is_study or not self.experiment.privacy.is_private
 

@@ -1,0 +1,3 @@
+from fedpriv.cli.main import main
+
+main()

@@ -1,0 +1,62 @@
+"""What a run writes down about its rounds and its end."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from fedpriv.experiment.files import without_paths
+from fedpriv.privacy.aggregation import CLIP_NORM, NOISE_VARIANCE
+from fedpriv.privacy.plan import Plan
+from fedpriv.privacy.statement import privacy_fields, statement
+from fedpriv.runs.progress import Progress
+from fedpriv.runs.result import Result
+from fedpriv.strategies.coordinator import Coordinator
+from fedpriv.strategies.rounds import Round
+
+_KEPT_APART = ("round", "epsilon", CLIP_NORM, NOISE_VARIANCE)
+
+
+def history_entry(done: Round, coordinator: Coordinator, progress: Progress) -> dict[str, Any]:
+    """Only what may be shown: clients' own numbers are left out of a private run."""
+    plan = coordinator.plan
+    entry: dict[str, Any] = {"round": done.number, "epsilon": plan.epsilon_after(done.number)}
+    if coordinator.clip_norm is not None:
+        entry["clip_norm"] = coordinator.clip_norm
+    if plan.shows_exact_values:
+        for name, value in (done.train_metrics or {}).items():
+            if name not in _KEPT_APART:
+                entry[name if name.startswith("train") else f"train_{name}"] = value
+        entry |= {k: v for k, v in (done.evaluate_metrics or {}).items() if k not in _KEPT_APART}
+    if failures := coordinator.failures:
+        entry["failed_clients"] = len(failures)
+        reason = next(iter(failures.values()))
+        progress.note(f"Round {done.number}: {len(failures)} of the clients failed: {reason:.300}")
+    return entry
+
+
+def finish(
+    folder: Path,
+    plan: Plan,
+    history: list[dict[str, Any]],
+    metrics: dict[str, float],
+    *,
+    details: Mapping[str, Any] | None = None,
+    given: Sequence[str] = (),
+    own_code: bool = False,
+) -> Result:
+    """Write the report, and then `result.json`, which marks the run as finished."""
+    from fedpriv.runs.report import write_report  # matplotlib takes a second to import
+
+    settings = without_paths(plan.experiment).settings()
+    result = Result(folder, metrics, privacy_fields(plan), history)
+    result = replace(
+        result,
+        statement=statement(plan, own_code=own_code),
+        settings={key: value for key, value in settings.items() if not key.startswith("runtime.")},
+        details=dict(details or {}),
+        given=list(given),
+    )
+    write_report(result)
+    result.save()
+    return result

@@ -1,0 +1,84 @@
+"""Simulate an experiment: read and partition its data, and serve it over the simulated Grid."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fedpriv.data.federation import FederatedData, load_federation
+from fedpriv.data.rows import Rows
+from fedpriv.experiment.defaults import with_defaults
+from fedpriv.experiment.facts import Facts
+from fedpriv.experiment.model_size import estimate_size
+from fedpriv.experiment.settings import Experiment, chosen
+from fedpriv.privacy.plan import Plan, make_plan
+from fedpriv.runs.folder import create_folder
+from fedpriv.runs.progress import Progress
+from fedpriv.runs.result import Result
+from fedpriv.simulations.simulator import Simulator
+from fedpriv.simulations.workers import Workers
+
+if TYPE_CHECKING:
+    from flwr.serverapp.strategy import Strategy
+
+WORKER_MODULES = ("fedpriv.simulations.hosts", "transformers.modeling_utils")
+MODEL_FILE_TYPES = (".json", ".txt", ".model", ".safetensors", ".jinja")
+TOKENS_OF_OVERHEAD = 8  # What a client costs beyond its tokens.
+
+
+def simulate_experiment(
+    experiment: Experiment,
+    out: str | os.PathLike[str] | None,
+    name: str,
+    simulator: Simulator,
+    progress: Progress,
+    *,
+    strategy: "Strategy | None" = None,
+    resumed: Path | None = None,
+) -> Result:
+    progress.status("Reading the data")
+    data = load_federation(experiment)
+    facts = Facts.of(data.train_units, data.test_units, data.labels)
+    plan = make_plan(with_defaults(experiment, facts), facts)
+    progress.status("Loading the model")
+    workers = _start_workers(plan, simulator)
+
+    # Imported only now: a fault in the data shows sooner, and the workers start meanwhile.
+    from fedpriv.flower.roster import Roster
+    from fedpriv.flower.server import serve, set_up
+    from fedpriv.simulations.grid import SimulatedGrid
+    from fedpriv.simulations.hosts import FIRST_NODE, ExperimentHost
+
+    roster = Roster(range(FIRST_NODE, FIRST_NODE + facts.clients), facts)
+    setup = set_up(experiment, roster, data, strategy)
+    for note in data.notes:
+        progress.note(note)
+    complete = plan.experiment
+    host = ExperimentHost(complete, data.labels, setup.rows, data.train, data.test)
+    if complete.runtime.workers == 0:
+        host.task = setup.task
+    elif complete.runtime.ray_address is not None:
+        host.model_files = _files_of(Path(chosen(complete.model.name)))
+    sticky = complete.model.tune == "head"
+    grid = SimulatedGrid(workers, host, _costs(data, setup.rows), sticky=sticky)
+    return serve(setup, grid, resumed or create_folder(out, name), progress)
+
+
+def _start_workers(plan: Plan, simulator: Simulator) -> Workers:
+    size = estimate_size(plan.experiment.model, len(plan.facts.labels))
+    # The weights and a packed copy; for what is trained, gradients, moments and sums as well.
+    model_bytes = 8 * size.parameters + 48 * size.trainable if size else 0
+    runtime, clients = plan.experiment.runtime, plan.clients_per_round
+    return simulator.workers(runtime, clients, model_bytes=model_bytes, modules=WORKER_MODULES)
+
+
+def _costs(data: FederatedData, rows: Rows) -> list[float]:
+    lengths = rows.lengths
+    return [float(np.sum(lengths[indices])) + TOKENS_OF_OVERHEAD for indices in data.train]
+
+
+def _files_of(folder: Path) -> dict[str, bytes]:
+    """Empty for a Hub id, which each machine loads by name."""
+    files = (path for path in folder.rglob("*") if path.suffix in MODEL_FILE_TYPES)
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
