@@ -17,16 +17,8 @@ def add_adapters(model: Any, settings: Model, new_names: set[str]) -> Any:
     from peft import LoraConfig, get_peft_model
     from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as USUAL_TARGETS
 
-    layers = [name for name, _ in model.named_modules()]
     for target in settings.lora_targets or ():
-        if not any(f".{name}".endswith(f".{target}") for name in layers):
-            kinds = ("Linear", "Conv1D")
-            found = [name for name, m in model.named_modules() if type(m).__name__ in kinds]
-            choices = ", ".join(sorted({name.rpartition(".")[2] for name in found}))
-            raise FedprivError(
-                f'model.lora_targets names "{target}", but "{settings.name}" has no such layer. '
-                f"Its linear layers are: {choices}."
-            )
+        _check_target(model, target)
     usual = USUAL_TARGETS.get(model.config.model_type, "all-linear")
     rank = settings.lora_rank or 8
     config = LoraConfig(
@@ -48,6 +40,25 @@ def add_adapters(model: Any, settings: Model, new_names: set[str]) -> Any:
             if ".lora_A." in name:
                 parameter.requires_grad_(False)
     return adapted
+
+
+def _check_target(model: Any, target: str) -> None:
+    """PEFT passes over a misspelt name if another one matches."""
+    layers = dict(model.named_modules())
+    matches = [layer for name, layer in layers.items() if f".{name}".endswith(f".{target}")]
+    if not matches:
+        linear = [name for name, m in layers.items() if type(m).__name__ in ("Linear", "Conv1D")]
+        choices = ", ".join(sorted({name.rpartition(".")[2] for name in linear}))
+        raise FedprivError(
+            f'model.lora_targets names "{target}", but the model has no such layer. '
+            f"Its linear layers are: {choices}."
+        )
+    first, last = model.get_input_embeddings(), model.get_output_embeddings()
+    if last is not None and last.weight is first.weight and {first, last} & {*matches}:
+        raise FedprivError(
+            f'model.lora_targets names "{target}", whose weights are both the embedding and the '
+            'output layer, so its adapter could not be merged. Leave it out, or set tune = "full".'
+        )
 
 
 def save_adapters(adapted: Any, base_name: str, folder: Path) -> None:

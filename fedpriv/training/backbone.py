@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedpriv.errors import FedprivError
 from fedpriv.training.attention import PACKED, first_token_attention
 from fedpriv.training.batches import Batch
 from fedpriv.training.gradients.segments import Indices, Segments
@@ -37,6 +38,11 @@ _CPU_BYTES, _GPU_SHARE = 256 << 20, 0.1
 class Backbone:
     def __init__(self, model: Any, device: torch.device) -> None:
         self.model, self.config, self.device = model, model.config, device
+        if getattr(self.config, "is_encoder_decoder", False):
+            raise FedprivError(
+                f"model.name is an encoder-decoder model ({self.config.model_type}), which fedpriv "
+                "does not train. Name an encoder such as BERT, or a decoder such as GPT-2."
+            )
         self.kind: str = self.config.model_type
         self.packs = self.kind in (*ENCODERS, *DECODERS) and not (
             getattr(self.config, "chunk_size_feed_forward", 0)
@@ -141,11 +147,11 @@ class Backbone:
             steps = rows.tensor(rows.positions) * (batch.inputs != self.pad)
             last = steps.new_zeros(len(rows)).scatter_reduce(0, rows.index, steps, "amax")
             logits = self.model.score(hidden[rows.tensor(rows.starts) + last])
-            return logits
-        with self.inputs(batch) as inputs, ExitStack() as undo:
-            if self.packs:
-                self._pool_early(batch, undo)
-            logits = self.model(**inputs).logits
+        else:
+            with self.inputs(batch) as inputs, ExitStack() as undo:
+                if self.packs:
+                    self._pool_early(batch, undo)
+                logits = self.model(**inputs).logits
         return logits
 
     def _pool_early(self, batch: Batch, undo: ExitStack) -> None:

@@ -121,7 +121,7 @@ class _Cohort:
     def __init__(self, task: Task, members: Sequence[Member]) -> None:
         self.task, self.members = task, members
         self.table = Prepared.joined([member.prepared for member in members])
-        self.clip_norms = [member.dpsgd and member.dpsgd.clip_norm for member in members]
+        self.clip_norms = [m.dpsgd.clip_norm if m.dpsgd else None for m in members]
         sizes = np.array([len(member.prepared) for member in members])
         self._owners = np.repeat(np.arange(len(members)), sizes)
         self._first_rows = np.cumsum(sizes) - sizes

@@ -63,7 +63,14 @@ def load_with_new_names(kind: Any, name: str, **options: Any) -> tuple[Any, set[
     except (OSError, ValueError, SafetensorError) as error:
         reason = str(error).splitlines()[0]
         raise FedprivError(f'Cannot load "{name}" with {kind.__name__}: {reason}') from error
-    return model, {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+    new = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+    body = "" if model.base_model is model else f"{model.base_model_prefix}."
+    if lost := sorted(key for key in new if key.startswith(body) and "pooler" not in key):
+        raise FedprivError(
+            f'The weights of "{name}" do not fit its config.json: {lost[0]} is absent or has '
+            "another shape, and would start from random values. Save or download the model again."
+        )
+    return model, new
 
 
 def load_pretrained(kind: Any, name: str, **options: Any) -> Any:

@@ -65,8 +65,8 @@ def load_exported(folder: Path, runtime: Runtime | None = None) -> Exported:
     try:
         config = json.loads((folder / "config.json").read_bytes())
         classifies = config["architectures"][0].endswith("ForSequenceClassification")
-        names = config["id2label"] if classifies else {}
-        labels = tuple(names[str(index)] for index in range(len(names)))
+        by_index = config["id2label"] if classifies else {}
+        labels = tuple(by_index[str(index)] for index in range(len(by_index)))
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise FedprivError(
             f"{folder} is not a model that fedpriv exported: its config.json is absent or damaged."

@@ -14,7 +14,7 @@ _CPU_SLICE, _GPU_SLICE = 2048, 8192
 
 def vocabulary_loss(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     """`cross_entropy(hidden @ weight.T, targets, reduction="none")`."""
-    losses: Tensor = _VocabularyLoss.apply(hidden, weight.detach(), targets)
+    losses: Tensor = _VocabularyLoss.apply(hidden, weight.detach(), targets)  # type: ignore[no-untyped-call]
     return losses
 
 

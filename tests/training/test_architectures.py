@@ -7,10 +7,13 @@ import pytest
 import torch
 
 from fedpriv.data.rows import Rows
+from fedpriv.experiment.settings import Runtime
 from fedpriv.training import backbone
 from fedpriv.training.loop import clipped_gradient, clipped_gradients
+from fedpriv.training.tasks import load_task
 from tests.tiny_models import DECODERS, random_rows
 from tests.training.reference import (
+    LABELS,
     assert_close,
     clip_and_add,
     private_member,
@@ -117,6 +120,17 @@ def test_bfloat16_keeps_the_bound_and_stays_near_float32(tmp_path, architecture,
     clipped = clipped_gradient(task, task.initial_parameters(), private_member(task, rows, 0.01))
     assert float(clipped.total.double().norm()) == pytest.approx(0.01, rel=1e-5)
     assert_close(clipped.total, clip_and_add(unit_gradients(task.module, rows), 0.01), 0.1)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("tune", ["lora", "full"])
+@pytest.mark.parametrize(("architecture", "kind"), [CLASSIFIERS[1], LANGUAGE_MODELS[0]])
+def test_a_gpu_gives_the_sum_of_a_loop_on_the_cpu(tmp_path, architecture, kind, tune):
+    task, rows = tiny_task(tmp_path, architecture, kind, tune), random_rows(6, longest=90)
+    on_gpu = load_task(task.settings, LABELS, seed=0, runtime=Runtime(device="cuda"))
+    member = private_member(on_gpu, rows, 0.01)
+    clipped = clipped_gradient(on_gpu, task.initial_parameters(), member)
+    assert_close(clipped.total.cpu(), clip_and_add(unit_gradients(task.module, rows), 0.01), 1e-4)
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])

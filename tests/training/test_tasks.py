@@ -12,7 +12,7 @@ from fedpriv.experiment.settings import Model
 from fedpriv.training.features import Encoder
 from fedpriv.training.task import flatten, unflatten
 from fedpriv.training.tasks import load_exported, load_task
-from tests.tiny_models import random_rows, save_tiny, tiny_model
+from tests.tiny_models import random_rows, save_tiny, tiny_config, tiny_model
 from tests.training.reference import LABELS, assert_close, row_loss, tiny_task
 
 
@@ -141,6 +141,25 @@ def test_pickled_weights_damaged_weights_and_a_models_own_code_are_refused(tmp_p
     (tmp_path / "config.json").write_text(config)
     with pytest.raises(FedprivError, match="custom code"):
         load_task(model, LABELS, seed=0)
+
+
+def test_an_adapter_on_tied_embeddings_is_refused(tmp_path):
+    with pytest.raises(FedprivError, match="both the embedding and the output layer"):
+        tiny_task(tmp_path, "gpt2", "causal-lm", lora_targets=["c_attn", "lm_head"])
+
+
+@pytest.mark.parametrize("change", [{"num_hidden_layers": 3}, {"intermediate_size": 8}])
+def test_a_checkpoint_that_lacks_part_of_the_body_is_refused(tmp_path, change):
+    tiny_config("bert", **change).save_pretrained(save_tiny(tmp_path))
+    with pytest.raises(FedprivError, match="would start from random values"):
+        load_task(Model(name=str(tmp_path), tune="full"), LABELS, seed=0)
+
+
+def test_an_encoder_decoder_is_refused(tmp_path):
+    config = transformers.T5Config(vocab_size=9, d_model=8, d_ff=8, num_layers=1, num_heads=1)
+    transformers.T5Model(config).save_pretrained(tmp_path)
+    with pytest.raises(FedprivError, match="encoder-decoder"):
+        Encoder(str(tmp_path))
 
 
 def test_a_folder_without_a_model_is_refused(tmp_path):

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fedpriv.errors import FedprivError
+from fedpriv.privacy.clipping import clip_factors
 from fedpriv.training.gradients.microbatches import Work, run_lengths, runs
 from fedpriv.training.gradients.rules import rule_for
 from fedpriv.training.gradients.segments import Indices, Segments
@@ -216,7 +217,7 @@ class _Step:
             losses = self._backward(rows, groups, owners, present, held)
         norms = held.norms(self.sums.flat)
         if norms.isfinite().all() and losses.isfinite().all():
-            held.release((owners.spread(bounds[present]) / norms).clamp_max(1))
+            held.release(clip_factors(norms, owners.spread(bounds[present])))
             self.sums.norms[self._tensor(work.units[firsts])] = norms
             self.sums.losses[self._tensor(rows)] = losses
         elif len(groups) > 1:

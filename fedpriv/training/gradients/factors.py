@@ -74,7 +74,7 @@ def _gram_squares(use: Factors) -> Tensor:
     """|LᵀR|² = <LLᵀ, RRᵀ>: the ghost norm."""
     groups = use.groups
     if len(groups) == groups.total:
-        return (use.left.norm(dim=1) * use.right.norm(dim=1)).square()
+        return torch.square(use.left.norm(dim=1) * use.right.norm(dim=1))
     results = []
     for bucket, left, right in zip(
         groups.buckets, groups.split(use.left), groups.split(use.right), strict=True
@@ -82,8 +82,10 @@ def _gram_squares(use: Factors) -> Tensor:
         terms = (left @ left.mT) * (right @ right.mT)
         if bucket.real is not None:
             terms *= bucket.real[:, None] & bucket.real[:, :, None]
-        results.append(terms.sum((1, 2)))
-    return groups.collect(results).clamp_min(0)
+        # Where large terms cancel, rounding could hide a gradient from the clipping. Err upward.
+        rounding = 4 * torch.finfo(terms.dtype).eps * terms.abs().sum((1, 2))
+        results.append(terms.sum((1, 2)).clamp_min(0) + rounding)
+    return groups.collect(results)
 
 
 def _lookup_squares(use: Factors) -> Tensor:

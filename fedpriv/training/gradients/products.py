@@ -34,7 +34,7 @@ def products(tokens: Tensor, matrices: Tensor) -> Tensor:
 
 def outer_sums(left: Tensor, right: Tensor) -> Tensor:
     """`left[i].T @ right[i]` for every `i`. Tokens are on the axis that is summed over."""
-    if not _suits_onednn(left, right, *left.shape[1:], right.shape[2]):
+    if not _suits_onednn(left, right, left.shape[1], left.shape[2], right.shape[2]):
         return torch.bmm(left.mT, right)
     pairs = zip(left, right, strict=True)
     return _stacked([_onednn(_lengthened(a).T, _lengthened(b)) for a, b in pairs])

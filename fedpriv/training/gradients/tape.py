@@ -136,13 +136,13 @@ class Tape:
         flat, value = x.reshape(-1, x.shape[-1]), self.value(weight)
         matrix = value if transposed else value.mT
         if not self.trains(weight, bias):
-            y = _Product.apply(flat, matrix, None if bias is None else bias.detach(), None)
-            return y.view(*x.shape[:-1], -1)  # type: ignore[no-any-return]
+            y = _product(flat, matrix, None if bias is None else bias.detach(), None)
+            return y.view(*x.shape[:-1], -1)
         places = self.places(x.shape[:-1])
         groups = places.groups
         offset = None if bias is None else self.spread(bias, places)
         y = self.watch(
-            _Product.apply(flat, matrix, offset, places.owners),
+            _product(flat, matrix, offset, places.owners),
             flat,
             places,
             (weight, lambda x, g: Factors(x, g, groups) if transposed else Factors(g, x, groups)),
@@ -178,3 +178,6 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         return _times(gradient, ctx.matrix.mT.to(gradient.dtype), ctx.owners), None, None, None
+
+
+_product: Callable[..., Tensor] = _Product.apply

@@ -224,6 +224,16 @@ def test_a_persons_rows_are_averaged_and_clipped_once():
     assert_close(sums.flat[0], clip_and_add(gradients, 1e-3))
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_large_terms_that_cancel_do_not_hide_a_gradient_from_the_clipping(seed):
+    generator = torch.Generator().manual_seed(seed)
+    model = nn.Linear(200, 200, bias=False)
+    x = 1e4 * torch.randn(200, generator=generator) + torch.randn(1, 2, 200, generator=generator)
+    signs = torch.tensor([[1.0], [-1.0]]) * torch.randn(200, generator=generator)
+    sums = Engine(model).clipped_sum(lambda rows: (model(x) * signs).sum((1, 2)), [0], 1.0)
+    assert 0 < sums.flat.double().norm() <= 1
+
+
 def test_an_input_changed_after_use_is_an_error_and_not_a_wrong_gradient():
     def changes(m, x):
         y = m.a(x)
