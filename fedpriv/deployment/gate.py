@@ -73,12 +73,10 @@ class _Desk:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         site: Site = scope["site"]
-        self._grid.hear(site)
+        self._grid.hear(site, anew=scope["path"] == ACTIVATE)
         if scope["path"] == PUSH:
             return await self._take_reply(site, scope, receive, send)
-        if scope["path"] == ACTIVATE:
-            self._grid.superlink.deactivate(site.node)
-        elif scope["path"] == PULL:
+        if scope["path"] == PULL:
             await self._hold(site)
             self._grid.offer(site)
         return await self._app(scope, receive, send)

@@ -1,6 +1,5 @@
 """The coordinator's Grid: what each site has been asked, and whether it is still there."""
 
-import logging
 import math
 import secrets
 import threading
@@ -10,12 +9,8 @@ from dataclasses import dataclass, field
 
 from flwr.app import Error, Message
 
+from fedpriv.deployment.messages import LOST
 from fedpriv.flower.internals import BaseGrid, SuperLink, stamp
-
-log = logging.getLogger(__name__)
-
-# Error codes of replies. Flower's own are below 100.
-FAILED, REFUSED, LOST = 100, 101, 102
 
 _MOST_DELIVERIES = 8  # of one instruction, so that a site which it crashes is given up on
 _REPLY_ALLOWANCE = 2**26  # bytes, beyond what the arrays of the instruction account for
@@ -30,6 +25,7 @@ class Site:
     heard_at: float = -math.inf
     asked: list[Message] = field(default_factory=list)
     deliveries: int = 0  # of the first instruction in `asked`
+    benched: bool = False  # it has failed or refused since it last connected
 
 
 class FleetGrid(BaseGrid):
@@ -87,15 +83,19 @@ class FleetGrid(BaseGrid):
             self._changed.wait_for(lambda: self._replies.keys() & wanted, timeout=0.25)
             return [self._replies.pop(id_) for id_ in wanted if id_ in self._replies]
 
+    def worded(self, site: Site, error: Error) -> Error:
+        return error
+
     # The gate calls the rest, from its own thread.
 
     def site_with(self, key: bytes) -> Site | None:
         return next((site for site in self.sites() if site.key == key), None)
 
-    def hear(self, site: Site) -> None:
-        if not self.is_online(site):
-            log.info("%s is connected.", site.name)
+    def hear(self, site: Site, *, anew: bool) -> None:
         site.heard_at = time.monotonic()
+        if anew:
+            site.benched = False
+            self.superlink.deactivate(site.node)
 
     def offer(self, site: Site) -> None:
         """A site pulls only when idle, so it has lost any instruction that it has not answered."""
@@ -127,11 +127,11 @@ class FleetGrid(BaseGrid):
             instruction, site.deliveries = site.asked.pop(0), 0
             reply = self.superlink.close(instruction_id)
             if reply is None:
-                log.warning("%s %s.", site.name, otherwise)
+                site.benched = self.is_online(site)
                 reply = Message(Error(LOST, f"{site.name} {otherwise}."), reply_to=instruction)
             else:
                 # Rebuilt, so that nothing but the body is of the site's choosing.
-                body = reply.error if reply.has_error() else reply.content
+                body = self.worded(site, reply.error) if reply.has_error() else reply.content
                 reply = Message(body, reply_to=instruction)
             self._replies[instruction_id] = reply
             self._changed.notify_all()

@@ -18,8 +18,9 @@ from fedpriv.deployment.certificates import make_authority, new_key, tls_context
 from fedpriv.deployment.coordinator import Coordinator
 from fedpriv.deployment.federation import Application, public_pem
 from fedpriv.deployment.gate import listening
-from fedpriv.deployment.grid import LOST, FleetGrid
+from fedpriv.deployment.grid import FleetGrid
 from fedpriv.deployment.link import Link
+from fedpriv.deployment.messages import LOST
 from fedpriv.errors import FedprivError
 from fedpriv.flower.internals import PULL, PUSH, stamp, to_bytes
 from tests.deployment.loopback import Proxy, free_port, wait_until
@@ -270,5 +271,5 @@ def test_no_signature_is_logged(network, caplog):
     network.pool.submit(link.serve, echo)
     wait_until(network.grid.get_node_ids)
     network.ask()
-    assert "a is connected" in caplog.text
+    assert "Connected to" in caplog.text
     assert not any(signature in caplog.text for signature in signatures)
