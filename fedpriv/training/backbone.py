@@ -7,7 +7,7 @@ own. So an architecture is listed here only with a test that its rows stay apart
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -139,7 +139,6 @@ class Backbone:
 
     def class_logits(self, batch: Batch) -> Tensor:
         """What the stock sequence classifier gives for each row."""
-        logits: Tensor
         if self.packs and self.kind in DECODERS:
             hidden, rows = self.hidden(batch), batch.tape.tokens
             assert rows is not None
@@ -152,7 +151,7 @@ class Backbone:
                 if self.packs:
                     self._pool_early(batch, undo)
                 logits = self.model(**inputs).logits
-        return logits
+        return cast(Tensor, logits)
 
     def _pool_early(self, batch: Batch, undo: ExitStack) -> None:
         """Has the encoder hand on rows of one token, which the stock classifier then reads."""
