@@ -8,12 +8,12 @@ import numpy as np
 
 from fedpriv.data.federation import FederatedData, load_federation
 from fedpriv.data.rows import Rows
-from fedpriv.experiment.defaults import with_defaults
 from fedpriv.experiment.facts import Facts
 from fedpriv.experiment.model_size import estimate_size
 from fedpriv.experiment.settings import Experiment, chosen
-from fedpriv.privacy.plan import Plan, make_plan
+from fedpriv.privacy.plan import Plan, plan_with_defaults
 from fedpriv.runs.folder import create_folder
+from fedpriv.runs.outlook import outlook_of
 from fedpriv.runs.progress import Progress
 from fedpriv.runs.result import Result
 from fedpriv.simulations.simulator import Simulator
@@ -40,7 +40,11 @@ def simulate_experiment(
     progress.status("Reading the data")
     data = load_federation(experiment)
     facts = Facts.of(data.train_units, data.test_units, data.labels)
-    plan = make_plan(with_defaults(experiment, facts), facts)
+    plan = plan_with_defaults(experiment, facts)
+    if (outlook := outlook_of(plan)).verdict == "hopeless":
+        progress.note(
+            f"The noise will drown the data. What would help: {'; '.join(outlook.advice)}."
+        )
     progress.status("Loading the model")
     workers = _start_workers(plan, simulator)
 

@@ -65,8 +65,7 @@ class ExperimentHost(Host):
         return self._responder.reply(message, message.metadata.dst_node_id - FIRST_NODE)
 
     def describe(self, error: Exception) -> str:
-        exact = self.experiment.data.is_study or not self.experiment.privacy.is_private
-        return failure_text(error, exact=exact)
+        return failure_text(error, self.experiment)
 
     def fold(self, messages: Sequence[Message], states: States, collector: Collector) -> Collected:
         if collector.aggregation.ring is not None:
@@ -118,4 +117,4 @@ class OwnCodeHost(Host):
     def describe(self, error: Exception) -> str:
         frames = traceback.extract_tb(error.__traceback__)
         where = "".join(traceback.format_list(frames[-3:]))
-        return f"{failure_text(error, exact=True)}\n{where}".rstrip()
+        return f"{failure_text(error)}\n{where}".rstrip()

@@ -9,6 +9,7 @@ from fedpriv.clients.huggingface import DPSGDClient, HuggingFaceClient, Pieces
 from fedpriv.clients.pool import ClientPool
 from fedpriv.clients.summaries import Summarising
 from fedpriv.errors import FedprivError
+from fedpriv.experiment.settings import Experiment
 from fedpriv.flower.numpy_client import fit_reply
 from fedpriv.privacy.aggregation import CLIP_NORM, Parts, Vector, plan_aggregation
 from fedpriv.privacy.masking import Keyring
@@ -22,7 +23,6 @@ from fedpriv.strategies.protocol import (
     WEIGHT,
     Instruction,
     Job,
-    Statistics,
     read_instruction,
     request_digest,
 )
@@ -39,7 +39,6 @@ class Responder:
         self, pool: ClientPool, keyring: Callable[[Job, int], Keyring] = simulated_keyring
     ) -> None:
         self._pool, self._keyring = pool, keyring
-        self._statistics: Statistics | None = None
 
     def reply(self, message: Message, index: int = 0) -> Message:
         """Answer as the pool's client `index`. A failure is raised; its text may be private."""
@@ -82,9 +81,10 @@ class Responder:
             # Some of Flower's strategies number the arrays anew.
             sent = dict(zip(names, sent.values(), strict=True))
         statistics = instruction.request.statistics
-        if statistics is not None and statistics != self._statistics:
-            cast(Summarising, task).use_statistics(statistics.values, statistics.noise_std)
-            self._statistics = statistics
+        if isinstance(task, Summarising):
+            # Set each time: a site's task outlives a run, and the next one may have none.
+            mean = None if statistics is None else statistics.values
+            task.use_statistics(mean, statistics.noise_std if statistics else 0.0)
         return instruction, {name: sent[name] for name in names}
 
     def _masked(
@@ -101,9 +101,9 @@ class Responder:
         return keyring.mask(encoded, request.members, request_digest(content), colluders=colluders)
 
 
-def failure_text(error: Exception, *, exact: bool) -> str:
+def failure_text(error: Exception, experiment: Experiment | None = None) -> str:
     """What a simulated client tells the server of a failure."""
-    if exact:
+    if experiment is None or experiment.data.is_study or not experiment.privacy.is_private:
         return str(error) if isinstance(error, FedprivError) else f"{type(error).__name__}: {error}"
     return (
         f"{type(error).__name__}. Its text could quote private rows, so it is withheld. To see "

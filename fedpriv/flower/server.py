@@ -15,13 +15,12 @@ from fedpriv.data.federation import FederatedData
 from fedpriv.data.rows import Rows
 from fedpriv.data.tokenising import stand_in_rows
 from fedpriv.errors import FedprivError
-from fedpriv.experiment.defaults import with_defaults
 from fedpriv.experiment.files import experiment_toml, without_paths
 from fedpriv.experiment.settings import Experiment, chosen
 from fedpriv.flower.recording import finish, history_entry
 from fedpriv.flower.roster import Roster
 from fedpriv.flower.scoring import Scorer
-from fedpriv.privacy.plan import Plan, make_plan
+from fedpriv.privacy.plan import Plan, plan_with_defaults
 from fedpriv.runs.checkpoint import Checkpoint, has_checkpoint, load_checkpoint
 from fedpriv.runs.folder import (
     EXPERIMENT_FILE,
@@ -62,7 +61,7 @@ def set_up(
     experiment: Experiment, roster: Roster, data: FederatedData, strategy: Strategy | None = None
 ) -> Setup:
     """Work out the plan, load the model, and rehearse. Nothing is written or sent yet."""
-    plan = make_plan(with_defaults(experiment, roster.facts), roster.facts)
+    plan = plan_with_defaults(experiment, roster.facts)
     model, labels, complete = plan.experiment.model, roster.facts.labels, plan.experiment
     strategy = strategy or strategy_for(complete.federation)
     named_metrics(tuple(complete.evaluation.metrics or ()), len(labels), model.task)

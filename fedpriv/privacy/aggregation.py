@@ -174,16 +174,17 @@ def plan_aggregation(
 ) -> Aggregation:
     """The one aggregation that server and clients each work out for an attempt at a stage.
 
-    Clients that run their user's `own_code` have not said how many rows they hold.
+    Clients that run their user's `own_code`, or are the units, have not told their numbers of rows.
     """
     privacy, facts = plan.experiment.privacy, plan.facts
     mechanism = None if privacy.trust == "local" else stage_mechanism(plan, stage)
     clips_clients = mechanism is not None and privacy.unit == "client"
     most_units = max(facts.test_units, 1) if stage == "scores" else max(facts.sizes)
+    unknown = own_code or privacy.unit == "client"
     central = mechanism is not None and privacy.trust == "central"
     aggregation = Aggregation(
         size,
-        most_units=1 if clips_clients else math.inf if own_code else most_units,
+        most_units=1 if clips_clients else math.inf if unknown else most_units,
         mechanism=mechanism,
         # Each unit's statistics and scores have a norm of at most 1.
         clip_norm=plan.bound(clip_norm) if stage == "train" else 1.0,

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from fedpriv.errors import FedprivError
+from fedpriv.experiment.defaults import DEFAULT_EPSILON, with_defaults
 from fedpriv.experiment.facts import Facts
 from fedpriv.experiment.files import filled_in
 from fedpriv.experiment.settings import Experiment, Training, chosen
 from fedpriv.privacy.accounting import Releases, calibrate, single_release_noise, spent_epsilon
 from fedpriv.privacy.mechanism import AdaptiveBound, Mechanism
 
-DEFAULT_EPSILON = 3.0
 COUNT_SHARE = 0.05  # Of each step's budget, for an adaptive bound's count.
 SCORES_SHARE = 0.1  # Of the budget, when scored rows belong to the units that also train.
 MOST_SHAPES = 32  # Past this many kinds of client, similar ones are calibrated together.
@@ -133,6 +133,12 @@ class Plan:
         return spent_epsilon(releases, chosen(self.experiment.privacy.delta))
 
 
+def plan_with_defaults(experiment: Experiment, facts: Facts) -> Plan:
+    """Choose whatever the experiment leaves open about the model and its training, then plan."""
+    facts = _public(experiment, facts)
+    return make_plan(with_defaults(experiment, facts), facts)
+
+
 def make_plan(experiment: Experiment, facts: Facts) -> Plan:
     experiment = _completed(experiment, facts)
     privacy = experiment.privacy
@@ -151,6 +157,14 @@ def make_plan(experiment: Experiment, facts: Facts) -> Plan:
         scores = Mechanism(single_release_noise(budget, delta, share))
         side_releases += _once(scores) if privacy.unit == "client" else ()
     return Plan(experiment, facts, _schedules(experiment, facts, side_releases), statistics, scores)
+
+
+def _public(experiment: Experiment, facts: Facts) -> Facts:
+    """Where a client is the unit, its number of rows is part of its secret."""
+    if experiment.privacy.unit != "client":
+        return facts
+    scorers = 0 if experiment.scored_at_server else facts.clients
+    return Facts(sizes={1: facts.clients}, test_units=scorers, labels=facts.labels)
 
 
 def _schedules(experiment: Experiment, facts: Facts, others: Releases) -> dict[int, Schedule]:
