@@ -61,7 +61,8 @@ def gather(
 
     Unless `strict`, a row with no usable label or person is noted and becomes a blank.
     """
-    texts, labels, notes = [], [], []
+    texts, labels = [], []
+    notes: list[str] = []
     for table in tables:
         notes += table.notes
         own = texts_of(table, data)
@@ -72,10 +73,10 @@ def gather(
         numbers = np.full(len(table), NO_LABEL)
         if classes:
             numbers = label_numbers(table, data.label, classes)
-            for count, row in enumerate(np.flatnonzero(numbers == NO_LABEL)):
+            if unlabelled := np.flatnonzero(numbers == NO_LABEL).tolist():
+                _report(label_fault(table, data.label, classes, unlabelled[0]), notes, strict)
+            for row in unlabelled:
                 own[row] = ""
-                if count == 0:
-                    _report(label_fault(table, data.label, classes, row), notes, strict)
         texts += own
         labels.append(numbers)
 

@@ -22,15 +22,15 @@ def ranks_within(groups: Indices) -> Indices:
     return ranks
 
 
-def held_out(owners: Indices, share: float, seed: int, *, carry: bool = False) -> Mask:
+def held_out(owners: Indices, share: float, seed: int, *, tiny: bool = False) -> Mask:
     """Choose a share of each owner's units, never its last one.
 
     An owner's choice depends on its own units alone, so a site makes the same one as its
-    simulation did. With `carry`, what rounding leaves over passes on, for many tiny owners.
+    simulation did. For `tiny` owners, whose share may be half a unit, it rounds at random.
     """
     counts = np.bincount(owners)
-    quotas = np.floor((counts.cumsum() if carry else counts) * share + 0.5)
-    quotas = np.minimum(np.diff(quotas, prepend=0) if carry else quotas, counts - 1)
+    rounding = np.random.default_rng([seed, 3]).random(len(counts)) if tiny else 0.5
+    quotas = np.minimum(np.floor(counts * share + rounding), counts - 1)
     luck = np.random.default_rng([seed, 1]).random(counts.max())[ranks_within(owners)]
     order = np.argsort(luck, kind="stable")
     held = np.empty(len(owners), bool)
@@ -59,7 +59,10 @@ def dirichlet(labels: Indices, clients: int, alpha: float, seed: int) -> Indices
     if len(labels) < 2 * clients:
         return iid(len(labels), clients)
     partitioner = DirichletPartitioner(clients, "label", alpha, min_partition_size=0, seed=seed)
-    partitioner.dataset = datasets.Dataset.from_dict({"label": labels[clients:]}).with_format("np")
+    # In any format but Arrow's, it would read the column one row at a time.
+    partitioner.dataset = datasets.Dataset.from_dict({"label": labels[clients:]}).with_format(
+        "arrow"
+    )
     owners = np.arange(len(labels))
     for client in range(partitioner.num_partitions):
         # `load_partition` would build a data set from these positions, at a millisecond each.

@@ -58,7 +58,7 @@ def place(
     if hold_out:
         rows = units.sizes[train].sum()
         share = data.holdout or (min(data.test_rows / rows, 0.5) if data.test_rows else HOLDOUT)
-        held = partitions.held_out(units.groups[train], share, seed, carry=partition == "column")
+        held = partitions.held_out(units.groups[train], share, seed, tiny=partition == "column")
         train, test = train[~held], train[held]
 
     train, test = random.permutation(train), np.random.default_rng([seed, 2]).permutation(test)

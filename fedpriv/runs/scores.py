@@ -80,7 +80,7 @@ def score_sums(
         weights = weights / np.bincount(owners, weights)[owners]
         mean_loss, moments = mean_loss.clip(0, LOSS_CAP), [0.0] * _MOMENTS
     else:
-        moments = [loss @ loss, loss @ weights, weights @ weights]
+        moments = [float(loss @ loss), float(loss @ weights), float(weights @ weights)]
     count_scale, loss_scale = _scales(classes)
     counts = np.bincount(cells, weights, max(classes, 1) ** 2)
     centred = weights @ (2 * mean_loss / LOSS_CAP - 1)

@@ -119,7 +119,8 @@ def test_a_hundred_thousand_clients_each_get_their_own_rows(tmp_path):
     rows = [[f"t u{i % 100_000}", "ab"[i % 2], f"u{i % 100_000}"] for i in range(200_000)]
     settings = {"federation.partition": "column", "federation.column": "user"}
     data = load(write(tmp_path / "t.csv", rows, ["text", "label", "user"]), settings)
-    assert (len(data.train), min(data.train_units), sum(data.test_units)) == (100_000, 1, 40_000)
+    assert (len(data.train), min(data.train_units)) == (100_000, 1)
+    assert sum(data.test_units) == pytest.approx(40_000, rel=0.02)
     assert set(words(data, [*data.train[77_777], *data.test[77_777]], 1)) == {"u77777"}
 
 
