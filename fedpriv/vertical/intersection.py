@@ -1,5 +1,6 @@
 """Private set intersection: a party learns which of its ids the other has, and no other id."""
 
+import contextlib
 import hashlib
 import secrets
 from collections.abc import Sequence
@@ -33,6 +34,7 @@ def shared_rows(session: Session, ids: Sequence[str], scratch: Path) -> Indices:
     )
     session.context.barrier()
     psi.psi_execute(config, session.context.spawn())
+    _remove_trace(scratch)
     found = [rows[line.strip('"')] for line in both.read_text().split()[1:]]
     # An answer is awaited, so that neither party leaves while the other is still inside SPU.
     session.link.exchange("matched", len(found))
@@ -43,3 +45,11 @@ def shared_rows(session: Session, ids: Sequence[str], scratch: Path) -> Indices:
         )
     # By length first, which puts whole numbers in their usual order.
     return np.array(sorted(found, key=lambda row: (len(ids[row]), ids[row])))
+
+
+def _remove_trace(scratch: Path) -> None:
+    """SPU always leaves its timings in /tmp. Ours has this process's arguments in it."""
+    for trace in Path("/tmp").glob("psi_*.trace"):
+        with contextlib.suppress(OSError):
+            if trace.is_file() and bytes(scratch) in trace.read_bytes():
+                trace.unlink()

@@ -25,9 +25,17 @@ class Request:
 
 @dataclass(frozen=True)
 class Step:
-    stage: str
     done: int
     total: int
+
+
+@dataclass(frozen=True)
+class Status:
+    text: str
+
+
+# A plain string is a note.
+News = Step | Status | str
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from fedpriv.data.tables import Table
 from fedpriv.data.writing import SUFFIXES, table_bytes
 from fedpriv.errors import FedprivError
 from fedpriv.runs.folder import check_unused, write_whole
+from fedpriv.runs.progress import Progress
 from fedpriv.runs.result import Result
-from fedpriv.vertical.display import Display
 from fedpriv.vertical.holding import Holding, for_prediction, for_training, read_party_table
 from fedpriv.vertical.job import Job, host_and_port, load_job
 from fedpriv.vertical.keys import credentials_of
@@ -47,12 +47,12 @@ def train(
     rows = read_party_table(Path(table), own, wanted)
     holding = for_training(rows, own)
     with run_folder(out) as folder:
-        with _display(rows, quiet) as display:
+        with _progress(rows, quiet) as progress:
             if holding.positive is not None:
-                display.note(
+                progress.note(
                     f"A score is the probability that {own.label} is {holding.positive!r}."
                 )
-            trained = _run(agreed, rank, holding, credentials, address, display)
+            trained = _run(agreed, rank, holding, credentials, address, progress)
         return save_run(folder, agreed, [trained])
 
 
@@ -84,8 +84,8 @@ def predict(
     wanted = [own.id, *(feature.column for feature in about.preparation.features)]
     rows = read_party_table(Path(table), own, wanted)
     holding = for_prediction(rows, own, about.preparation)
-    with _display(rows, quiet) as display:
-        scored: Scored = _run(agreed, rank, holding, credentials, address, display, share)
+    with _progress(rows, quiet) as progress:
+        scored: Scored = _run(agreed, rank, holding, credentials, address, progress, share)
     if scored.scores is None:
         return None
     ids = rows.column(own.id)
@@ -112,11 +112,11 @@ def _checked_output(path: Path, job: Job, rank: int) -> Path:
 
 
 @contextlib.contextmanager
-def _display(table: Table, quiet: bool) -> Iterator[Display]:
-    with Display(quiet=quiet) as display:
+def _progress(table: Table, quiet: bool) -> Iterator[Progress]:
+    with Progress(quiet=quiet) as progress:
         for note in table.notes:
-            display.note(note)
-        yield display
+            progress.note(note)
+        yield progress
 
 
 def _run(
@@ -125,7 +125,7 @@ def _run(
     holding: Holding,
     credentials: Credentials,
     address: str | None,
-    display: Display,
+    progress: Progress,
     share: Share | None = None,
 ) -> Any:
     address = address or job.address
@@ -134,5 +134,5 @@ def _run(
         endpoint = place = host_and_port(address)
         if rank == 0:
             endpoint = listening.enter_context(listen(*place)).fileno()
-        display.note(f"Waiting for {credentials.peer_name} at {address}, for {job.timeout:g} s.")
-        return run_parties([Request(job, rank, holding, credentials, endpoint, share)], display)[0]
+        progress.status(f"Waiting up to {job.timeout:g} s for {credentials.peer_name} at {address}")
+        return run_parties([Request(job, rank, holding, credentials, endpoint, share)], progress)[0]

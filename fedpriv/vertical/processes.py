@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from fedpriv.errors import FedprivError
-from fedpriv.vertical.display import Display
-from fedpriv.vertical.messages import Request, Step
+from fedpriv.runs.progress import Progress
+from fedpriv.vertical.messages import News, Request, Status, Step
 
 SPU_VERSION = "0.10.0.dev20251211"
 
@@ -37,11 +37,11 @@ def require_spu() -> None:
 
 
 def run_parties(
-    requests: Sequence[Request], display: Display, python: str | os.PathLike[str] | None = None
+    requests: Sequence[Request], progress: Progress, python: str | os.PathLike[str] | None = None
 ) -> list[Any]:
     """Each request's outcome. The first failure is raised, and ends the other parties too."""
     events: Events = queue.SimpleQueue()
-    outcomes = {}
+    outcomes, shown = {}, set[News]()
     with contextlib.ExitStack() as running:
         children = [
             running.enter_context(_child(request, python or sys.executable, events))
@@ -53,13 +53,21 @@ def run_parties(
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     children[rank - requests[0].rank].wait(2)  # It is telling the peer.
                 raise event
-            if isinstance(event, str):
-                display.note(event)
-            elif not isinstance(event, Step):
+            if not isinstance(event, News):
                 outcomes[rank] = event
-            elif rank == requests[0].rank:
-                display.step(event)
+            elif event not in shown:  # Both parties of a simulation say much the same.
+                shown.add(event)
+                _show(event, progress)
     return [outcomes[request.rank] for request in requests]
+
+
+def _show(news: News, progress: Progress) -> None:
+    if isinstance(news, Step):
+        progress.round({"round": news.done}, news.total, "step")
+    elif isinstance(news, Status):
+        progress.status(news.text)
+    else:
+        progress.note(news)
 
 
 @contextlib.contextmanager
@@ -74,7 +82,7 @@ def _child(
         log = cleanup.enter_context(tempfile.TemporaryFile(dir=scratch))
         try:
             process = subprocess.Popen(
-                [os.path.abspath(python), "-m", "fedpriv.vertical.worker"],
+                [os.path.abspath(python), "-m", "fedpriv.vertical.worker", scratch],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -87,12 +95,12 @@ def _child(
             raise FedprivError(f"Cannot run {Path(python)}: {error.strerror}.") from None
         relay = threading.Thread(target=_relay, args=(request, process, log, events), daemon=True)
         relay.start()
-        with contextlib.suppress(BrokenPipeError), process:
-            try:
-                yield process
-            finally:
-                process.kill()
-                relay.join()
+        try:
+            yield process
+        finally:
+            process.kill()
+            relay.join()
+            process.communicate()  # It closes the pipes, broken or not, and reaps the child.
 
 
 def _relay(
@@ -103,7 +111,7 @@ def _relay(
         # Pickle is safe here: the pipe joins two processes of one party.
         pickle.dump(request, process.stdin)
         process.stdin.flush()
-        while isinstance(event := pickle.load(process.stdout), Step | str):
+        while isinstance(event := pickle.load(process.stdout), News):
             events.put((request.rank, event))
     except (OSError, EOFError, pickle.UnpicklingError):
         status = process.wait()

@@ -17,7 +17,7 @@ from fedpriv.vertical.features import Preparation, fit_features
 from fedpriv.vertical.fixed_point import ONE, decode
 from fedpriv.vertical.intersection import shared_rows
 from fedpriv.vertical.link import Link
-from fedpriv.vertical.messages import Request, Scored, Step, Trained
+from fedpriv.vertical.messages import News, Request, Scored, Status, Step, Trained
 from fedpriv.vertical.schedule import Indices, Schedule, split
 from fedpriv.vertical.shares import About, Share
 
@@ -25,7 +25,7 @@ from fedpriv.vertical.shares import About, Share
 VERSION = 1
 FEWEST_TRAINING_ROWS = 10
 
-Tell = Callable[[Step | str], None]
+Tell = Callable[[News], None]
 
 
 def agree(link: Link, request: Request) -> None:
@@ -83,20 +83,19 @@ def train(session: Session, request: Request, scratch: Path, tell: Tell) -> Trai
     history: list[dict[str, Any]] = []
 
     def on_step(done: int, total: int) -> None:
-        tell(Step("Training", done, total))
+        tell(Step(done, total))
         if done % len(schedule.batches) == 0:
             seconds = round(time.monotonic() - started, 2)
             history.append({"round": len(history) + 1, "seconds": seconds})
 
     trained_rows = schedule.epochs * len(train_rows)
     engine = regression.engine_for(session, widths, trained=trained_rows, tested=len(test_rows))
-    tell(Step("Training", 0, len(schedule.rates)))
+    tell(Status(f"Training on {len(train_rows):,} rows"))
     weights = regression.fit(engine, training, job.training, on_step)
     metrics = {}
     if len(test_rows):
-        metrics = regression.evaluate(
-            engine, testing, weights, job.label_holder, lambda *at: tell(Step("Scoring", *at))
-        )
+        tell(Status(f"Scoring {len(test_rows):,} held-out rows"))
+        metrics = regression.evaluate(engine, testing, weights, job.label_holder)
     about = About(
         run=run,
         party=own.name,
@@ -117,14 +116,14 @@ def predict(session: Session, request: Request, share: Share, scratch: Path, tel
     widths = [len(part) for part in share.weights]
     own = share.about.preparation.matrix(request.holding.columns, rows)
     engine = regression.engine_for(session, widths, scored=len(rows))
-    tell(Step("Predicting", 0, 1))
+    tell(Status("Predicting"))
     odds = regression.log_odds(engine, regression.Columns(own, widths), share.weights)
     opened = engine.open(odds, to=share.about.label_holder)
-    tell(Step("Predicting", 1, 1))
     return Scored(rows, None if opened is None else (1 + np.tanh(decode(opened) / ONE / 2)) / 2)
 
 
 def _match(session: Session, request: Request, scratch: Path, tell: Tell) -> Indices:
+    tell(Status("Matching ids"))
     rows = shared_rows(session, request.holding.ids, scratch)
     tell(f"{len(rows):,} of {len(request.holding.ids):,} ids are shared.")
     return rows

@@ -104,14 +104,14 @@ def log_odds(engine: Engine, rows: Columns, weights: Sequence[Ring]) -> Ring:
 
 
 def evaluate(
-    engine: Engine, rows: Columns, weights: Sequence[Ring], label_holder: int, on_step: OnStep
+    engine: Engine, rows: Columns, weights: Sequence[Ring], label_holder: int
 ) -> dict[str, float]:
     """The exact AUC, and the log loss. Both parties learn these two numbers and no others."""
     odds = log_odds(engine, rows, weights)
     count = len(odds)
     labels = np.zeros(count, np.int64) if rows.labels is None else rows.labels.astype(np.int64)
     losses = engine.rescale(engine.run(programs.log_loss, engine.rescale(odds), labels))
-    ordered = _sort(engine, np.stack([odds, labels]), on_step)
+    ordered = _sort(engine, np.stack([odds, labels]))
     ranks = engine.run(programs.doubled_rank_sum, *ordered)
     metrics = None
     if (sums := engine.open(np.append(losses.sum(), ranks), to=label_holder)) is not None:
@@ -155,17 +155,15 @@ def _basis(columns: Floats, ridge: float | None, *, intercept: bool) -> Floats:
     return basis
 
 
-def _sort(engine: Engine, table: Ring, on_step: OnStep) -> Ring:
+def _sort(engine: Engine, table: Ring) -> Ring:
     """Order a secret table's columns by its first row, with comparisons that stay secret."""
-    passes = list(_merge_exchange(table.shape[1]))
     # Passes are padded to a few lengths, since each length is a program to compile.
     unit = max(table.shape[1] // 16, 256)
-    for done, (low, high) in enumerate(passes, 1):
+    for low, high in _merge_exchange(table.shape[1]):
         gaps = np.pad(table[:, high] - table[:, low], [(0, 0), (0, -len(low) % unit)])
         swaps = engine.run(programs.negative_columns, gaps)[:, : len(low)]
         table[:, low] += swaps
         table[:, high] -= swaps
-        on_step(done, len(passes))
     return table
 
 

@@ -13,8 +13,8 @@ from fedpriv.data.tables import Table
 from fedpriv.errors import FedprivError
 from fedpriv.experiment.settings import chosen
 from fedpriv.runs.folder import check_unused
+from fedpriv.runs.progress import Progress
 from fedpriv.runs.result import Result
-from fedpriv.vertical.display import Display
 from fedpriv.vertical.holding import for_training, read_party_table
 from fedpriv.vertical.job import Job, job_from
 from fedpriv.vertical.keys import make_keys
@@ -70,10 +70,10 @@ def simulate(
             own, peer = certificates[rank], certificates[1 - rank]
             credentials = Credentials(own, own.with_suffix(".key"), peer, peer.stem)
             requests.append(Request(job, rank, holdings[rank], credentials, endpoint))
-        with Display(quiet=quiet) as display:
+        with Progress(quiet=quiet) as progress:
             for note in rows.notes:
-                display.note(note)
-            outcomes = run_parties(requests, display, python)
+                progress.note(note)
+            outcomes = run_parties(requests, progress, python)
         return save_run(folder, job, outcomes, compare(job, holdings, outcomes))
 
 

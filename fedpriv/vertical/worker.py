@@ -1,6 +1,7 @@
 """A party's child process. SPU prints to the standard descriptors and can abort, so it runs here.
 
-It reads a request from its parent on standard input, and writes steps, notes and one outcome.
+Its argument is a private scratch folder. It reads a request from its parent on standard input,
+and writes back news and one outcome.
 """
 
 import contextlib
@@ -16,13 +17,13 @@ from typing import NoReturn
 
 from fedpriv.errors import FedprivError
 from fedpriv.vertical import link as links
-from fedpriv.vertical.messages import Request, Scored, Step, Trained
+from fedpriv.vertical.messages import News, Request, Scored, Trained
 from fedpriv.vertical.processes import require_spu
 
 
 class _Worker:
     def __init__(self) -> None:
-        self._scratch = Path.cwd()
+        self._scratch = Path(sys.argv[1])
         self._parent = os.fdopen(os.dup(1), "wb")
         os.dup2(2, 1)
         self._lock = threading.RLock()
@@ -62,7 +63,7 @@ class _Worker:
         self._link.close()
         return outcome
 
-    def _tell(self, event: Step | str | Trained | Scored | FedprivError) -> None:
+    def _tell(self, event: News | Trained | Scored | FedprivError) -> None:
         with self._lock, contextlib.suppress(BrokenPipeError):
             pickle.dump(event, self._parent)
             self._parent.flush()
