@@ -4,6 +4,7 @@ A stock model would let packed rows attend to each other, and then no row's grad
 own. So an architecture is listed here only with a test that its rows stay apart.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -11,7 +12,8 @@ from typing import Any, cast
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from fedpriv.errors import FedprivError
 from fedpriv.training.attention import PACKED, first_token_attention
@@ -161,6 +163,11 @@ class Backbone:
             block = base.encoder.layer[-1].attention
             block.forward = partial(first_token_attention, block)
             undo.callback(delattr, block, "forward")
+        elif self.kind == "distilbert":
+            undo.enter_context(_narrowed(base.transformer.layer[-1].sa_layer_norm, 1, rows))
+        elif self.kind == "albert" and self.config.num_hidden_groups == 1:
+            norm = base.encoder.albert_layer_groups[0].albert_layers[-1].attention.LayerNorm
+            undo.enter_context(_narrowed(norm, self.config.num_hidden_layers, rows))
         mean = self.kind == "modernbert" and self.config.classifier_pooling == "mean"
 
         def pool(_: Any, __: Any, output: Any) -> None:
@@ -170,6 +177,16 @@ class Backbone:
             output.last_hidden_state = hidden[:, None]
 
         undo.enter_context(base.get_submodule(ENCODERS[self.kind]).register_forward_hook(pool))
+
+
+def _narrowed(layer: nn.Module, call: int, rows: Segments) -> RemovableHandle:
+    """Keeps only the rows' first tokens from one call of `layer`, after the last attention."""
+    calls = itertools.count(1)
+
+    def narrow(_: Any, __: Any, hidden: Tensor) -> Tensor:
+        return hidden[:, rows.tensor(rows.starts)] if next(calls) == call else hidden
+
+    return layer.register_forward_hook(narrow)
 
 
 def pooled(hidden: Tensor, rows: Segments, pooling: str) -> Tensor:

@@ -86,6 +86,11 @@ def test_a_padding_token_inside_a_text_is_read_as_the_stock_model_reads_it(tmp_p
     assert_exact(task, Rows.of([[5, 0, 6, 7], [8, 9, 0], [0, 4, 4, 4, 4], [7]], [0, 1, 1, 0]))
 
 
+@pytest.mark.parametrize("config", [{"inner_group_num": 2}, {"num_hidden_groups": 2}])
+def test_albert_may_share_its_layers_in_other_ways(tmp_path, config):
+    assert_exact(tiny_task(tmp_path, "albert", tune="full", config=config), random_rows(6))
+
+
 def test_modernbert_can_pool_by_the_mean(tmp_path):
     task = tiny_task(tmp_path, "modernbert", tune="full", config={"classifier_pooling": "mean"})
     assert_exact(task, random_rows(6), 1e-5)
