@@ -92,7 +92,8 @@ class Category(Section):
     def matrix(self, values: Column) -> Floats:
         positions = {value: position for position, value in enumerate(self.shares)}
         codes = np.array([positions.get(str(value), -1) for value in values])
-        return np.subtract(codes[:, None] == np.arange(self.width), list(self.shares.values()))
+        indicators: Floats = (codes[:, None] == np.arange(self.width)).astype(np.float64)
+        return indicators - np.array(list(self.shares.values()), np.float64)
 
     def describe(self, weights: Floats) -> tuple[dict[str, Any], float]:
         term = {"weights": dict(zip(self.shares, weights.tolist(), strict=True))}

@@ -114,7 +114,7 @@ class Job(Section):
 
     def settings(self) -> dict[str, Any]:
         """The same by dotted key."""
-        settings = {}
+        settings: dict[str, Any] = {}
         for name, value in self.shared().items():
             inner = value.items() if isinstance(value, dict) else [("", value)]
             settings |= {f"{name}.{key}".rstrip("."): item for key, item in inner}

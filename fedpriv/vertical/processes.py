@@ -41,7 +41,8 @@ def run_parties(
 ) -> list[Any]:
     """Each request's outcome. The first failure is raised, and ends the other parties too."""
     events: Events = queue.SimpleQueue()
-    outcomes, shown = {}, set[News]()
+    outcomes: dict[int, Any] = {}
+    shown: set[News] = set()
     with contextlib.ExitStack() as running:
         children = [
             running.enter_context(_child(request, python or sys.executable, events))

@@ -31,7 +31,7 @@ def class_weights(labels: Floats, setting: float | str | None) -> Floats:
     if isinstance(setting, str):
         setting = float((1 - labels.mean()) / labels.mean())
     weights = np.where(labels, setting or 1.0, 1.0)
-    return weights / weights.mean()
+    return weights / float(weights.mean())
 
 
 @dataclass(frozen=True)
