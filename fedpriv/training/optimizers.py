@@ -10,6 +10,8 @@ from fedpriv.experiment.settings import Training, chosen
 
 # The least share of the noise's variance that AdamW leaves in its second moment.
 NOISE_FLOOR = 0.01
+# AdamW makes ten passes, so it takes this many values at a time, which stay in the cache.
+_SLICE = 1 << 19
 
 
 @dataclass
@@ -59,18 +61,18 @@ class AdamW(Optimizer):
     def step(self, values: Tensor, gradient: Tensor, noise_variance: Tensor | float = 0.0) -> None:
         self.state["steps"] = self.state.get("steps", torch.tensor(0)) + 1
         steps, (beta1, beta2) = int(self.state["steps"]), self.betas
-        first = self._kept("first", values).lerp_(gradient, 1 - beta1)
-        second = self._kept("second", values).mul_(beta2)
-        second.addcmul_(gradient, gradient, value=1 - beta2)
         noise = self._kept("noise", values[..., :1]).mul_(beta2).add_(noise_variance * (1 - beta2))
-        if noise.any():
-            scale = (second - noise).clamp_min_(NOISE_FLOOR * noise).sqrt_()
-        else:
-            scale = second.sqrt()
-        scale.div_((1 - beta2**steps) ** 0.5).add_(self.eps)
-        if self.weight_decay:
-            values.mul_(1 - self.learning_rate * self.weight_decay)
-        values.addcdiv_(first, scale, value=-self.learning_rate / (1 - beta1**steps))
+        noisy, floor = bool(noise.any()), NOISE_FLOOR * noise
+        tensors = values, gradient, self._kept("first", values), self._kept("second", values)
+        width = max(256, _SLICE // noise.numel())
+        for value, slope, first, second in zip(*(t.split(width, -1) for t in tensors), strict=True):
+            first.lerp_(slope, 1 - beta1)
+            second.mul_(beta2).addcmul_(slope, slope, value=1 - beta2)
+            scale = (second - noise).clamp_min_(floor).sqrt_() if noisy else second.sqrt()
+            scale.div_((1 - beta2**steps) ** 0.5).add_(self.eps)
+            if self.weight_decay:
+                value.mul_(1 - self.learning_rate * self.weight_decay)
+            value.addcdiv_(first, scale, value=-self.learning_rate / (1 - beta1**steps))
 
 
 def make_optimizer(settings: Training) -> Optimizer:

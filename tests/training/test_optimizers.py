@@ -29,6 +29,15 @@ def test_steps_equal_torchs_across_a_save_and_load(ours, theirs):
     torch.testing.assert_close(values, parameter.detach())
 
 
+def test_adamw_gives_the_same_steps_to_a_tensor_of_many_slices():
+    gradient = torch.randn(3, 400_000, generator=torch.Generator().manual_seed(0))
+    parameter, values = torch.ones_like(gradient).requires_grad_(), torch.ones_like(gradient)
+    parameter.grad = gradient
+    torch.optim.AdamW([parameter], 0.1, weight_decay=0.3).step()
+    AdamW(0.1, 0.3).step(values, gradient)
+    torch.testing.assert_close(values, parameter.detach())
+
+
 def test_adamw_takes_the_known_noise_variance_out_of_its_second_moment():
     """A gradient of 1 under noise of 1 should move at the full rate, not at 1 / sqrt(2) of it."""
     generator = torch.Generator().manual_seed(0)
