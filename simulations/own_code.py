@@ -13,7 +13,7 @@ from safetensors.numpy import save
 from fedpriv.errors import FedprivError
 from fedpriv.experiment.files import experiment_toml
 from fedpriv.flower.numpy_client import ClientFn, make_client
-from fedpriv.flower.recording import finish, history_entry
+from fedpriv.flower.recording import finish, history_entry, refuse_untrained
 from fedpriv.privacy.plan import Plan
 from fedpriv.runs.folder import EXPERIMENT_FILE, MODEL_FOLDER, claimed, create_folder, write_whole
 from fedpriv.runs.progress import Progress
@@ -61,6 +61,7 @@ def simulate_own_code(
         metrics = {k: float(v) for k, v in scores.items() if np.ndim(v) == 0 and np.isfinite(v)}
         history.append(metrics | entry)
         progress.round(history[-1], plan.rounds)
+    refuse_untrained(history)
     folder = create_folder(out, "own-clients")
     with claimed(folder):
         write_whole(folder / EXPERIMENT_FILE, experiment_toml(plan.experiment))

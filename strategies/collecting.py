@@ -25,11 +25,14 @@ class Collected:
     answered: int = 0
     failures: dict[int, str] = field(default_factory=dict)
     """Why each node that failed did so."""
+    malformed: set[int] = field(default_factory=set)
+    """Those of them that answered, but with something unusable."""
 
     def add(self, other: "Collected") -> None:
         self.total += other.total
         self.answered += other.answered
         self.failures |= other.failures
+        self.malformed |= other.malformed
 
 
 @dataclass(frozen=True)
@@ -45,12 +48,15 @@ class Collector:
         collected = self.empty()
         base = None if self.layout is None else self.layout.flatten(self.layout.model)
         for reply in replies:
+            node = reply.metadata.src_node_id
+            if reply.has_error():
+                collected.failures[node] = reply.error.reason or "it gave no reason"
+                continue
             try:
-                if reply.has_error():
-                    raise FedprivError(reply.error.reason or "it gave no reason")
                 collected.add(Collected(self._total(reply.content, base), 1))
             except FedprivError as error:
-                collected.failures[reply.metadata.src_node_id] = str(error)
+                collected.failures[node] = str(error)
+                collected.malformed.add(node)
         return collected
 
     def collect_parts(self, nodes: Sequence[int], parts: Parts) -> Collected:

@@ -50,10 +50,13 @@ class Coordinator:
     """Where an adaptive bound has moved to."""
     failures: dict[int, str] = field(default_factory=dict)
     """Of the last attempt, as far as they may be shown."""
+    skipped: bool = False
+    """Whether the last attempt gave nothing."""
 
     def __post_init__(self) -> None:
         self._job_json = self.job.model_dump_json(exclude_none=True) if self.job else ""
         self.clip_norm = self.plan.bound(self.clip_norm)
+        self._spoilers: set[int] = set()
         self._only_failures: dict[int, str] | None = {}
 
     @property
@@ -119,10 +122,13 @@ class Coordinator:
         """None if the attempt gave nothing. It is used up all the same."""
         self.check(attempt.stage, attempt.number, collected.answered, collected.failures)
         aggregation = attempt.collector.aggregation
-        if aggregation.ring is not None and collected.answered < len(attempt.messages):
-            return None
-        randomness = self.randomness(attempt.stage, attempt.number)
-        released = aggregation.release(collected.total, randomness)
+        self._spoilers |= collected.malformed
+        released = None
+        # Masks cancel only in the sum over every member.
+        if aggregation.ring is None or collected.answered == len(attempt.messages):
+            randomness = self.randomness(attempt.stage, attempt.number)
+            released = aggregation.release(collected.total, randomness)
+        self.skipped = released is None
         if released is not None and attempt.stage == "train":
             self.clip_norm = self.plan.bound(released.clip_norm)
         return released
@@ -157,7 +163,7 @@ class Coordinator:
             return [int(client) for client in plan.schedule(0).mechanism.draw(randomness)]
         clients = np.arange(len(self.nodes))
         if plan.experiment.privacy.trust == "distributed":
-            connected = set(grid.get_node_ids())
+            connected = set(grid.get_node_ids()) - self._spoilers
             clients = clients[[node in connected for node in self.nodes]]
             if len(clients) < plan.fewest_members:
                 raise FedprivError(

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from fedpriv.cli import experiments, models, reports, vertical
+from fedpriv.cli import audit, experiments, models, reports, vertical
 from fedpriv.errors import FedprivError
 
 app = typer.Typer(
@@ -17,7 +17,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for commands in (experiments, models, reports):
+for commands in (experiments, models, reports, audit):
     app.add_typer(commands.app)
 app.add_typer(vertical.app, name="vertical")
 

@@ -85,7 +85,7 @@ def experiment_toml(experiment: Experiment) -> str:
     return tomli_w.dumps(_nested(settings))
 
 
-def without_paths(experiment: Experiment) -> Experiment:
+def shared_settings(experiment: Experiment) -> dict[str, Any]:
     """For results and messages: no runtime, and a file's name in place of its path."""
     settings = {k: v for k, v in experiment.settings().items() if not k.startswith("runtime.")}
     for key in PATH_KEYS:
@@ -93,7 +93,11 @@ def without_paths(experiment: Experiment) -> Experiment:
             name = Path(settings[key]).name
             # A folder that is called like a built-in data set must not pass for it.
             settings[key] = f"./{name}" if name.replace("-", "_") in BUILT_IN_SOURCES else name
-    return experiment_from(settings)
+    return settings
+
+
+def without_paths(experiment: Experiment) -> Experiment:
+    return experiment_from(shared_settings(experiment))
 
 
 def _overridden(base: Overrides, overrides: Overrides, *, strict: bool = True) -> Experiment:

@@ -1,11 +1,11 @@
 """What a run writes down about its rounds and its end."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fedpriv.experiment.files import without_paths
+from fedpriv.errors import FedprivError
+from fedpriv.experiment.files import shared_settings
 from fedpriv.privacy.aggregation import CLIP_NORM, NOISE_VARIANCE
 from fedpriv.privacy.plan import Plan
 from fedpriv.privacy.statement import privacy_fields, statement
@@ -28,11 +28,20 @@ def history_entry(done: Round, coordinator: Coordinator, progress: Progress) -> 
             if name not in _KEPT_APART:
                 entry[name if name.startswith("train") else f"train_{name}"] = value
         entry |= {k: v for k, v in (done.evaluate_metrics or {}).items() if k not in _KEPT_APART}
+    if coordinator.skipped:
+        entry["skipped"] = True
     if failures := coordinator.failures:
         entry["failed_clients"] = len(failures)
         reason = next(iter(failures.values()))
         progress.note(f"Round {done.number}: {len(failures)} of the clients failed: {reason:.300}")
     return entry
+
+
+def refuse_untrained(history: Sequence[Mapping[str, Any]]) -> None:
+    if all(entry.get("skipped") for entry in history):
+        raise FedprivError(
+            "No round was completed, so the model is untrained. See the notes above."
+        )
 
 
 def finish(
@@ -48,12 +57,13 @@ def finish(
     """Write the report, and then `result.json`, which marks the run as finished."""
     from fedpriv.runs.report import write_report  # matplotlib takes a second to import
 
-    settings = without_paths(plan.experiment).settings()
-    result = Result(folder, metrics, privacy_fields(plan), history)
-    result = replace(
-        result,
+    result = Result(
+        folder,
+        metrics,
+        privacy_fields(plan),
+        history,
         statement=statement(plan, own_code=own_code),
-        settings={key: value for key, value in settings.items() if not key.startswith("runtime.")},
+        settings=shared_settings(plan.experiment),
         details=dict(details or {}),
         given=list(given),
     )

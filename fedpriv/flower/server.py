@@ -17,7 +17,7 @@ from fedpriv.data.tokenising import stand_in_rows
 from fedpriv.errors import FedprivError
 from fedpriv.experiment.files import experiment_toml, without_paths
 from fedpriv.experiment.settings import Experiment, chosen
-from fedpriv.flower.recording import finish, history_entry
+from fedpriv.flower.recording import finish, history_entry, refuse_untrained
 from fedpriv.flower.roster import Roster
 from fedpriv.flower.scoring import Scorer
 from fedpriv.privacy.plan import Plan, plan_with_defaults
@@ -108,6 +108,7 @@ class _Run:
         if plan.has_statistics:
             self._use_statistics()
         self._train()
+        refuse_untrained(state.history)
         self.progress.status("Scoring and saving the model")
         if state.scores is None:
             scores = self.scorer.score(to_record(state.arrays), plan.rounds)
@@ -149,18 +150,20 @@ class _Run:
 
     def _use_statistics(self) -> None:
         coordinator, task = self.coordinator, cast(Summarising, self.setup.task)
-        if coordinator.statistics is None:
+        if self.state.statistics is None:
             self.progress.status("The clients are reading their rows")
             arrays, size = to_record(self.state.arrays), task.statistics_size
             attempt = coordinator.attempt(self.grid, "statistics", 1, arrays, size=size)
-            released = coordinator.run(self.grid, attempt)
-            if released is None:
-                raise FedprivError("A client dropped out before training. Resume when it is back.")
-            mean, noise_std = released.mean.tolist(), released.variance**0.5
-            coordinator.statistics = Statistics(mean=mean, noise_std=noise_std)
-            self.state.statistics = coordinator.statistics.model_dump()
+            self.state.statistics = {}
+            if released := coordinator.run(self.grid, attempt):
+                mean, noise_std = released.mean.tolist(), released.variance**0.5
+                coordinator.statistics = Statistics(mean=mean, noise_std=noise_std)
+                self.state.statistics = coordinator.statistics.model_dump()
+            else:
+                self.progress.note("A client dropped out, so the features are not centred.")
             self.state.save(self.folder)
-        task.use_statistics(coordinator.statistics.values, coordinator.statistics.noise_std)
+        if statistics := coordinator.statistics:
+            task.use_statistics(statistics.values, statistics.noise_std)
 
     def _train(self) -> None:
         plan, state, coordinator = self.setup.plan, self.state, self.coordinator

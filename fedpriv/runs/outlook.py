@@ -10,7 +10,7 @@ from fedpriv.data.federation import load_federation
 from fedpriv.data.placement import CLIENTS, HOLDOUT
 from fedpriv.errors import FedprivError
 from fedpriv.experiment.facts import Facts
-from fedpriv.experiment.files import without_paths
+from fedpriv.experiment.files import shared_settings
 from fedpriv.experiment.model_size import estimate_size
 from fedpriv.experiment.settings import Experiment
 from fedpriv.privacy.plan import Plan, plan_with_defaults
@@ -100,7 +100,7 @@ class Outlook:
             "verdict": self.verdict,
             "advice": self.advice,
             "statement": statement(self.plan),
-            "settings": without_paths(self.plan.experiment).settings(),
+            "settings": shared_settings(self.plan.experiment),
         }
 
     def __repr__(self) -> str:
@@ -111,13 +111,12 @@ class Outlook:
 
     def _work(self) -> list[str]:
         plan, experiment = self.plan, self.plan.experiment
-        size = f", about {self.trainable:,} weights" if self.trainable else ""
         settings = experiment.settings().items()
         training = [f"{k[9:]} {v}" for k, v in settings if k.startswith("training.") and v]
         lines = [
-            f"Model       {experiment.model.name} ({experiment.model.tune}{size})",
-            f"Federation  {plan.facts.clients:,} clients, {plan.clients_per_round:,} a round, "
-            f"{plan.rounds} rounds, {experiment.federation.strategy}",
+            f"Model       {experiment.model.name} ({experiment.model.tune})",
+            f"Federation  clients {plan.facts.clients:,}, per round {plan.clients_per_round:,}, "
+            f"rounds {plan.rounds}, strategy {experiment.federation.strategy}",
             f"Training    {', '.join(training)}",
         ]
         if plan.training:
