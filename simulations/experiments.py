@@ -22,7 +22,7 @@ from fedpriv.simulations.workers import Workers
 if TYPE_CHECKING:
     from flwr.serverapp.strategy import Strategy
 
-WORKER_MODULES = ("fedpriv.simulations.hosts", "transformers.modeling_utils")
+WORKER_MODULES = ("fedpriv.simulations.experiment_host", "transformers.modeling_utils")
 MODEL_FILE_TYPES = (".json", ".txt", ".model", ".safetensors", ".jinja")
 TOKENS_OF_OVERHEAD = 8  # What a client costs beyond its tokens.
 
@@ -51,8 +51,9 @@ def simulate_experiment(
     # Imported only now: a fault in the data shows sooner, and the workers start meanwhile.
     from fedpriv.flower.roster import Roster
     from fedpriv.flower.server import serve, set_up
+    from fedpriv.simulations.experiment_host import ExperimentHost
     from fedpriv.simulations.grid import SimulatedGrid
-    from fedpriv.simulations.hosts import FIRST_NODE, ExperimentHost
+    from fedpriv.simulations.hosts import FIRST_NODE
 
     roster = Roster(range(FIRST_NODE, FIRST_NODE + facts.clients), facts)
     setup = set_up(experiment, roster, data, strategy)

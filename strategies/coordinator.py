@@ -56,6 +56,7 @@ class Coordinator:
     def __post_init__(self) -> None:
         self._job_json = self.job.model_dump_json(exclude_none=True) if self.job else ""
         self.clip_norm = self.plan.bound(self.clip_norm)
+        self._last_round = 0
         self._spoilers: set[int] = set()
         self._only_failures: dict[int, str] | None = {}
 
@@ -90,8 +91,13 @@ class Coordinator:
         config: ConfigRecord | None = None,
     ) -> Attempt:
         """`size` is that of a reply, unless it is the model's."""
-        if self.plan.experiment.privacy.is_private and not 1 <= number <= self.plan.rounds:
-            raise FedprivError(f"The budget covers {self.plan.rounds} rounds, not round {number}.")
+        if stage == "train" and self.plan.experiment.privacy.is_private:
+            if not self._last_round < number <= self.plan.rounds:
+                raise FedprivError(
+                    f"The budget covers rounds 1 to {self.plan.rounds}, once each and in order, "
+                    f"so round {number} cannot follow round {self._last_round}."
+                )
+            self._last_round = number
         clients = self._choose(grid, stage, number)
         masked = self.plan.experiment.privacy.trust == "distributed"
         content = RecordDict({ARRAYS: arrays, CONFIG: config or ConfigRecord()})

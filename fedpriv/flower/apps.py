@@ -16,7 +16,8 @@ from fedpriv.experiment.defaults import with_model
 from fedpriv.experiment.files import load_experiment, parse_overrides, run_name
 from fedpriv.experiment.settings import Experiment, chosen
 from fedpriv.experiment.starter import NODES_FLAG
-from fedpriv.flower.client import Responder, failure_text
+from fedpriv.flower.client import Responder
+from fedpriv.flower.failures import failure_text
 from fedpriv.flower.roster import Roster, meet
 from fedpriv.flower.server import serve, set_up
 from fedpriv.runs.folder import check_unused, create_folder

@@ -9,7 +9,6 @@ from fedpriv.clients.huggingface import DPSGDClient, HuggingFaceClient, Pieces
 from fedpriv.clients.pool import ClientPool
 from fedpriv.clients.summaries import Summarising
 from fedpriv.errors import FedprivError
-from fedpriv.experiment.settings import Experiment
 from fedpriv.flower.numpy_client import fit_reply
 from fedpriv.privacy.aggregation import CLIP_NORM, Parts, Vector, plan_aggregation
 from fedpriv.privacy.masking import Keyring
@@ -99,16 +98,6 @@ class Responder:
         colluders = plan.experiment.privacy.colluders or 0
         keyring = self._keyring(instruction.job, client.number)
         return keyring.mask(encoded, request.members, request_digest(content), colluders=colluders)
-
-
-def failure_text(error: Exception, experiment: Experiment | None = None) -> str:
-    """What a simulated client tells the server of a failure."""
-    if experiment is None or experiment.data.is_study or not experiment.privacy.is_private:
-        return str(error) if isinstance(error, FedprivError) else f"{type(error).__name__}: {error}"
-    return (
-        f"{type(error).__name__}. Its text could quote private rows, so it is withheld. To see "
-        "it, run the experiment on stand-in data with data.public = true."
-    )
 
 
 def _computed(
