@@ -11,7 +11,6 @@ import multiprocessing
 import os
 import tempfile
 import time
-from pathlib import Path
 
 import numpy as np
 
@@ -121,7 +120,7 @@ def party(rank, listener, folder, method, name, results):
     os.chdir(folder)
     x, y, training = workload(name)
     own, peer = ("a", "b") if rank == 0 else ("b", "a")
-    keys = links.Credentials(Path(f"{own}.pem"), Path(f"{own}.key"), Path(f"{peer}.pem"), peer)
+    keys = links.Credentials.of(f"{own}.pem", f"{own}.key", f"{peer}.pem", peer)
     if rank == 0:
         link = links.accept(listener, keys, 120, print)
     else:

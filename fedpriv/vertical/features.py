@@ -82,7 +82,7 @@ class Category(Section):
     def fit(cls, column: str, values: list[str]) -> "Category":
         # A value seen once, such as a name, has nothing to teach but its own row's label.
         common = Counter(values).most_common(MOST_CATEGORIES)
-        shares = {value: count / len(values) for value, count in common if count > 1}
+        shares = {value: count / len(values) for value, count in sorted(common) if count > 1}
         return cls(column=column, shares=shares)
 
     @property
@@ -109,6 +109,16 @@ class Preparation(Section):
     def matrix(self, columns: Mapping[str, Column], rows: Indices) -> Floats:
         parts = [feature.matrix(_at(columns[feature.column], rows)) for feature in self.features]
         return np.hstack([*parts, np.ones((len(rows), int(self.intercept)))])
+
+    def unfamiliar(self, columns: Mapping[str, Column]) -> list[str]:
+        """The columns of categories in which no new row has a value that the model knows."""
+        return [
+            feature.column
+            for feature in self.features
+            if isinstance(feature, Category)
+            and feature.shares
+            and feature.shares.keys().isdisjoint(columns[feature.column])
+        ]
 
     def describe(self, weights: Floats) -> dict[str, Any]:
         """This party's part of the log-odds, in its columns' own units."""

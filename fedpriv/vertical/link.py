@@ -31,6 +31,15 @@ class Credentials:
     peer_certificate: Path
     peer_name: str
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Paths travel to the child process as text, since it may run an older Python."""
+        paths = self.certificate, self.key, self.peer_certificate
+        return Credentials.of, (*map(str, paths), self.peer_name)
+
+    @staticmethod
+    def of(certificate: str, key: str, peer_certificate: str, peer_name: str) -> "Credentials":
+        return Credentials(Path(certificate), Path(key), Path(peer_certificate), peer_name)
+
     def context(self, *, server: bool) -> ssl.SSLContext:
         context = tls_context(
             server=server,

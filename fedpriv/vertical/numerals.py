@@ -62,7 +62,7 @@ class Numerals:
         """NaN where a number is missing."""
         group = "," if mark == "." else "."
         numbers = {
-            cell: float(bare.replace(group, "").replace(mark, "."))
+            cell: float(bare.replace(group, "").replace(mark, ".")) / (100 if "%" in cell else 1)
             for cell, bare in self._bare.items()
         }
         return np.clip([numbers.get(cell, np.nan) for cell in self._cells], -_LARGEST, _LARGEST)

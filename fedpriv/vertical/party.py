@@ -85,6 +85,8 @@ def predict(
     rows = read_party_table(Path(table), own, wanted)
     holding = for_prediction(rows, own, about.preparation)
     with _progress(rows, quiet) as progress:
+        for column in about.preparation.unfamiliar(holding.columns):
+            progress.note(f"No value of {column!r} was seen in training. Are they written alike?")
         scored: Scored = _run(agreed, rank, holding, credentials, address, progress, share)
     if scored.scores is None:
         return None

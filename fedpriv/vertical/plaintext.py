@@ -34,8 +34,9 @@ def compare(job: Job, holdings: Sequence[Holding], outcomes: Sequence[Trained]) 
     gaps = {}
 
     def scikit_learn(columns: Floats) -> Any:
-        model = LogisticRegression(C=1 / training.l2 if training.l2 else np.inf, max_iter=1000)
-        model.fit(columns[train], labels[train], sample_weight=row_weights)
+        # Heavier rows are a lighter penalty, whose parameter differs between versions.
+        heavier = row_weights / max(training.l2, 1e-8)
+        model = LogisticRegression(max_iter=1000).fit(columns[train], labels[train], heavier)
         return model.decision_function(columns[test])
 
     if training.optimizer == "sgd":

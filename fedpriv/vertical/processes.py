@@ -20,6 +20,16 @@ from fedpriv.runs.progress import Progress
 from fedpriv.vertical.messages import News, Request, Status, Step
 
 SPU_VERSION = "0.10.0.dev20251211"
+# Enough for an environment that only runs the child process, which needs no torch.
+PARTY_REQUIREMENTS = (
+    f"spu=={SPU_VERSION}",
+    "cryptography",
+    "filelock",
+    "pydantic",
+    "rich",
+    "safetensors",
+    "tomli-w",
+)
 
 Events = queue.SimpleQueue[tuple[int, Any]]
 

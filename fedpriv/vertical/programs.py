@@ -13,7 +13,7 @@ from fedpriv.vertical.fixed_point import ONE, Floats, encode
 
 Secret = Any
 
-# Equal rows give products that differ only by the encryption's noise in the last bits.
+# Scores this close are equal: an encrypted product may be off in its last bits.
 _TIE = 1 << 8
 
 

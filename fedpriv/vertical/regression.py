@@ -54,20 +54,21 @@ def fit(engine: Engine, rows: Columns, training: Training, on_step: OnStep) -> l
     """Shares of each party's weights. Nothing is opened."""
     schedule, widths = Schedule.of(training, len(rows.own)), rows.widths
     steps, squares = len(schedule.rates), [(width, width) for width in widths]
-    holds_labels = rows.labels is not None
     # A value that one party knows is a sharing already, with zeros at the other.
     labels, row_weights = np.zeros((2, len(rows.own)))
     weights = [np.zeros(width, np.int64) for width in widths]
-    basis = _basis(rows.own, schedule.ridge, intercept=holds_labels)
-    penalties = schedule.l2 * np.square(basis).sum(axis=0)
+    # Training finds the weights of `rows.own @ basis`, and turns them back at the end.
+    basis = penalised = _basis(rows.own, schedule.ridge)
     if rows.labels is not None:
         labels, row_weights = rows.labels, class_weights(rows.labels, training.class_weight)
-        penalties[-1] = 0
+        penalised = basis[:-1]
         if schedule.ridge is not None:
             share = np.average(labels, weights=row_weights)
-            weights[engine.rank][-1] = encode(np.log(share / (1 - share)))
+            start = np.append(np.zeros(len(penalised)), np.log(share / (1 - share)))
+            weights[engine.rank] = encode(np.linalg.solve(basis, start))
 
-    penalty = Matrices(engine, np.diag(penalties), squares, steps) if schedule.l2 else None
+    decay = schedule.l2 * penalised.T @ penalised
+    penalty = Matrices(engine, decay, squares, steps) if schedule.l2 else None
     batches = list(_batches(engine, rows.own @ basis, widths, schedule))
 
     velocity, momentum = np.zeros(sum(widths), np.int64), encode(schedule.momentum)
@@ -144,15 +145,12 @@ def _batches(
             yield _Batch(rows, forward, slice(rows.start - start, rows.stop - start), backward)
 
 
-def _basis(columns: Floats, ridge: float | None, *, intercept: bool) -> Floats:
-    """Orthogonal directions along which these columns are uncorrelated, with a mean square of 1."""
-    basis = np.eye(columns.shape[1])
-    if ridge is not None:
-        features = slice(-1 if intercept else None)
-        moments = columns[:, features].T @ columns[:, features] / len(columns)
-        variances, directions = np.linalg.eigh(moments)
-        basis[features, features] = directions / np.sqrt(variances + ridge)
-    return basis
+def _basis(columns: Floats, ridge: float | None) -> Floats:
+    """Directions along which these columns are uncorrelated, with a mean square just under 1."""
+    if ridge is None:
+        return np.eye(columns.shape[1])
+    variances, directions = np.linalg.eigh(columns.T @ columns / len(columns))
+    return np.asarray(directions / np.sqrt(variances + ridge), np.float64)
 
 
 def _sort(engine: Engine, table: Ring) -> Ring:

@@ -111,8 +111,8 @@ def test_the_sorting_network_sorts_every_length():
 def test_minibatches_with_a_penalty_and_a_class_weight_reach_the_optimum():
     random = np.random.default_rng(3)
     x = random.normal(size=(300, 4)) @ (np.eye(4) + 0.4)
-    x -= x.mean(axis=0)
     y = x @ [1, -1, 0.5, 0] + random.logistic(size=300) > 1.5
+    x += 0.5  # Columns need not be centred.
     training = Training(batch_size=100, epochs=16, l2=20, class_weight="balanced")
 
     def work(session):

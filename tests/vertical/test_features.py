@@ -41,6 +41,7 @@ def prepared(holding):
         ["1,234.50", "-.25", "?", "+7."],
         ["1.234,50", "-2,5E-1", "n/a", "7"],
         ["1\u202f234,5 €", "−0,25 €", "-", "7 €"],
+        ["123450%", "-25%", "", "700%"],
         ["$1,234.50", "-$0.25", "NULL", "$7"],
     ],
 )
@@ -61,6 +62,8 @@ def test_new_rows_are_read_as_the_training_rows_were(table):
     preparation = prepared(held(table(x=["0,5", "2"], zip=["01", "01"]), categorical=["zip"]))
     new = for_prediction(table(ZIP=["01"], x=["1.234"]), Party(name="bank"), preparation)
     assert new.columns["x"].tolist() == [1234] and new.columns["zip"] == ["01"]
+    assert preparation.unfamiliar(new.columns) == []
+    assert preparation.unfamiliar({"zip": ["1", "2"]}) == ["zip"]
     with pytest.raises(FedprivError, match="line 2: 'many' in 'x' is not a number"):
         for_prediction(table(zip=["01"], x=["many"]), Party(name="bank"), preparation)
 
