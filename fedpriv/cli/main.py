@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from fedpriv.cli import audit, experiments, models, reports, vertical
+from fedpriv.cli import audit, experiments, models, reports, server, site, vertical
 from fedpriv.errors import FedprivError
 
 app = typer.Typer(
@@ -19,6 +19,8 @@ app = typer.Typer(
 )
 for commands in (experiments, models, reports, audit):
     app.add_typer(commands.app)
+app.add_typer(server.app, name="server")
+app.add_typer(site.app, name="site")
 app.add_typer(vertical.app, name="vertical")
 
 
