@@ -133,7 +133,7 @@ def predict(
     if scores is None:
         typer.echo(f"The scores went to {holder}.")
     else:
-        typer.echo(f"Wrote {len(scores):,} scores to {out}.")
+        typer.echo(f"Scores for the {len(scores):,} shared ids are in {out}.")
 
 
 def _names(text: str | None) -> list[str] | None:

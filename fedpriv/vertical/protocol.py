@@ -45,10 +45,10 @@ def agree(link: Link, request: Request) -> None:
     ]
     if differences:
         raise FedprivError(f"{peer} holds another job: {'; '.join(differences)}.")
-    if request.share and link.exchange("run", run := request.share.about.run) != run:
+    if request.share and (other := link.exchange("run", run := request.share.about.run)) != run:
         raise FedprivError(
-            f"This share and that of {peer} come from different runs. Both must name the run "
-            f"whose report shows {run}."
+            f"The shares come from different runs: {run} here, and {other} at {peer}. Name the "
+            "folders of one run, whose reports show the same number."
         )
 
 
