@@ -12,8 +12,9 @@ from fedpriv.data.rows import Indices, Rows
 from fedpriv.experiment.files import without_paths
 from fedpriv.privacy.aggregation import Vector
 from fedpriv.privacy.plan import Plan
+from fedpriv.simulations.experiment_host import ExperimentHost
 from fedpriv.simulations.grid import SimulatedGrid
-from fedpriv.simulations.hosts import FIRST_NODE, ExperimentHost, Host, States
+from fedpriv.simulations.hosts import FIRST_NODE, Host, States
 from fedpriv.simulations.workers import InProcess
 from fedpriv.strategies.choosing import strategy_for
 from fedpriv.strategies.collecting import Collected, Collector
