@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 FORMAT = 1
+PARAMETERS_FILE = "parameters.safetensors"
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,18 @@ class Result:
     def model(self) -> Path:
         """The folder of the trained model."""
         return self.folder / MODEL_FOLDER
+
+    @property
+    def parameters(self) -> list[Any]:
+        """The final arrays of a run with the user's own NumPyClient, in its order."""
+        from safetensors import safe_open
+
+        if not (self.model / PARAMETERS_FILE).is_file():
+            raise FedprivError(
+                f"This run saved a whole model, in {self.model}, and no bare arrays."
+            )
+        with safe_open(self.model / PARAMETERS_FILE, "numpy") as file:
+            return [file.get_tensor(name) for name in file.metadata()["order"].split("\n")]
 
     def plot(self) -> "Figure":
         """Score, loss, ε and clip norm by round, as far as the run could record them."""
