@@ -1,8 +1,6 @@
 """An experiment's clients inside a worker, all through one model."""
 
-import shutil
 import tempfile
-import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -51,18 +49,14 @@ class ExperimentHost(Host):
 
     @cached_property
     def _responder(self) -> Responder:
-        experiment, model = self.experiment, self.experiment.model
-        if self.model_files:
-            model = model.model_copy(update={"name": self._unpacked_model()})
-        task = self.task or load_task(
-            model, self.labels, seed=experiment.seed, runtime=experiment.runtime
-        )
-        return Responder(ClientPool(task, self.rows, self.train, self.test))
+        return Responder(ClientPool(self.task or self._load(), self.rows, self.train, self.test))
 
-    def _unpacked_model(self) -> str:
-        folder = tempfile.mkdtemp(prefix="fedpriv-model-")
-        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-        for name, content in self.model_files.items():
-            Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
-            Path(folder, name).write_bytes(content)
-        return folder
+    def _load(self) -> Task:
+        experiment, model = self.experiment, self.experiment.model
+        with tempfile.TemporaryDirectory(prefix="fedpriv-model-") as folder:
+            for name, content in self.model_files.items():
+                Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+                Path(folder, name).write_bytes(content)
+            if self.model_files:
+                model = model.model_copy(update={"name": folder})
+            return load_task(model, self.labels, seed=experiment.seed, runtime=experiment.runtime)

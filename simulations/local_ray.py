@@ -4,15 +4,17 @@ import contextlib
 import logging
 import os
 import signal
+import socket
+import subprocess
+import sys
 import tempfile
 import threading
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
-import psutil
-
 from fedpriv.errors import FedprivError
+from fedpriv.simulations import janitor
 
 QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -42,8 +44,6 @@ def connected_ray(address: str | None, *, show_output: bool) -> Iterator[None]:
 
 
 def _join(stack: contextlib.ExitStack, address: str, options: dict[str, Any]) -> None:
-    import socket
-
     import ray
 
     host, _, port = address.rpartition(":")
@@ -64,9 +64,11 @@ def _start(stack: contextlib.ExitStack, options: dict[str, Any]) -> None:
     from ray._private import node, ray_constants
 
     # Ray's sockets need a short path. The folder is its owner's alone, and goes with the run.
-    short = "/tmp" if os.name == "posix" else None
-    folder = stack.enter_context(tempfile.TemporaryDirectory("", "fedpriv-", short, True))
-    stack.callback(_stop, folder)
+    folder = tempfile.mkdtemp(prefix="fedpriv-", dir="/tmp" if os.name == "posix" else None)
+    command = [sys.executable, "-P", janitor.__file__, folder]
+    pipes: dict[str, Any] = dict.fromkeys(["stdout", "stderr"], subprocess.DEVNULL)
+    watcher = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True, **pipes)
+    stack.callback(_stop, folder, watcher)
     # Without cluster support Ray binds to loopback. Its own processes read the variable.
     os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"
     stack.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
@@ -77,26 +79,14 @@ def _start(stack: contextlib.ExitStack, options: dict[str, Any]) -> None:
         ray.init("local", include_dashboard=False, _temp_dir=folder, **options)
 
 
-def _stop(folder: str) -> None:
+def _stop(folder: str, watcher: "subprocess.Popen[bytes]") -> None:
     """Ray's shutdown does not wait for workers, and misses a start that was interrupted."""
     import ray
 
-    started = []
-    for child in psutil.Process().children():
-        with contextlib.suppress(psutil.Error):
-            if any(folder in word for word in child.cmdline()):
-                started += [child, *child.children(recursive=True)]
+    started = janitor.processes_in(folder)
     try:
         ray.shutdown()
     finally:
-        for process in started:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-        psutil.wait_procs([p for p in started if _is_alive(p)], timeout=1)
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    try:
-        return bool(process.status() != psutil.STATUS_ZOMBIE)
-    except psutil.Error:
-        return False
+        janitor.clear(folder, started)
+        watcher.kill()
+        watcher.communicate()

@@ -32,7 +32,10 @@ def history_entry(done: Round, coordinator: Coordinator, progress: Progress) -> 
         entry["skipped"] = True
     if failures := coordinator.failures:
         entry["failed_clients"] = len(failures)
-        reason = next(iter(failures.values()))
+        node, reason = next(iter(failures.items()))
+        if coordinator.job and coordinator.job.names:
+            name = coordinator.job.names[coordinator.nodes.index(node)]
+            reason = reason if reason.startswith(name) else f"{name}: {reason}"
         progress.note(f"Round {done.number}: {len(failures)} of the clients failed: {reason:.300}")
     return entry
 

@@ -1,5 +1,6 @@
 """Live progress on standard error: a bar in a terminal, and a few plain lines anywhere else."""
 
+import sys
 import textwrap
 import time
 from collections.abc import Mapping
@@ -27,7 +28,8 @@ class Progress:
             transient=True,
         )
         self._task = self._bar.add_task("", total=None, state="")
-        self._live = self._console.is_terminal and not self._console.is_dumb_terminal and not quiet
+        # Jupyter sets FORCE_COLOR, which rich takes for a terminal.
+        self._live = sys.stderr.isatty() and not self._console.is_dumb_terminal and not quiet
         self._score = ""
         self._first: tuple[int, float] | None = None
         self._last_line = -SECONDS_BETWEEN_LINES
