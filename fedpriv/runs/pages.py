@@ -30,10 +30,16 @@ def title_of(key: str) -> str:
     return _TITLES.get(key) or key.replace("_", " ").capitalize()
 
 
-def number(value: Any) -> str:
+def number(value: Any, decimals: int = 3) -> str:
     if not isinstance(value, float):
         return "" if value is None else str(value)
-    return f"{value:.3f}" if abs(value) < 10 else f"{value:,.1f}" if value < 1e6 else f"{value:.2e}"
+    return (
+        f"{value:.{decimals}f}"
+        if abs(value) < 10
+        else f"{value:,.1f}"
+        if value < 1e6
+        else f"{value:.2e}"
+    )
 
 
 def rounded_up(epsilon: float) -> str:

@@ -1,7 +1,7 @@
 """Scores, from sums that clients can add up and that noise can be added to.
 
-The vector of sums is: the cells of the confusion matrix (one cell, the count, for a language
-model), the centred loss, and three second moments that are zero unless the sums are exact.
+The vector of sums is: the cells of the confusion matrix (one cell for a language model), their
+total, the centred loss, and three second moments that are zero unless the sums are exact.
 """
 
 import math
@@ -24,6 +24,8 @@ LOSS_CAP = 12.0
 
 _Z = 1.959964  # Intervals hold the truth 95 times in 100.
 _MOMENTS = 3
+_TOTAL_SCALE = 3 / 7
+_SHARES = np.linspace(0, 1, 2001)
 _LARGEST_MATRIX_KEPT = 30
 
 
@@ -44,7 +46,7 @@ class Scores:
 
 
 def sums_size(classes: int) -> int:
-    return max(classes, 1) ** 2 + 1 + _MOMENTS
+    return max(classes, 1) ** 2 + 2 + _MOMENTS
 
 
 def score_sums(
@@ -81,10 +83,10 @@ def score_sums(
         mean_loss, moments = mean_loss.clip(0, LOSS_CAP), [0.0] * _MOMENTS
     else:
         moments = [float(loss @ loss), float(loss @ weights), float(weights @ weights)]
-    count_scale, loss_scale = _scales(classes)
-    counts = np.bincount(cells, weights, max(classes, 1) ** 2)
-    centred = weights @ (2 * mean_loss / LOSS_CAP - 1)
-    return np.concatenate([count_scale * counts, [loss_scale * centred], moments])
+    cell_scale, loss_scale = _scales(classes)
+    counts = cell_scale * np.bincount(cells, weights, max(classes, 1) ** 2)
+    centred = loss_scale * weights @ (2 * mean_loss / LOSS_CAP - 1)
+    return np.concatenate([counts, [_TOTAL_SCALE * weights.sum(), centred], moments])
 
 
 def scores_from(
@@ -92,30 +94,32 @@ def scores_from(
 ) -> Scores:
     """Scores from `score_sums` added over clients, with `noise_std` on each coordinate.
 
-    `units` is the public number of units that were scored. Exact sums do not need it.
+    `units`, the public number of units that were asked, is the most that noised sums can count.
     """
     classes = len(labels) if task == "classification" else 0
-    count_scale, loss_scale = _scales(classes)
-    sums = np.asarray(sums, np.float64)
-    counts, noise = sums[: -_MOMENTS - 1] / count_scale, noise_std / count_scale
-    total = float(counts.sum())
-    total_variance = counts.size * noise**2
-    # The public count has no noise. It stands in for the total unless many units were blanks.
-    if units > 0 and noise > 0 and abs(total - units) < 4 * math.sqrt(total_variance):
-        counts, total, total_variance = counts + (units - total) / counts.size, units, 0.0
+    cell_scale, loss_scale = _scales(classes)
+    counts = np.asarray(sums[: -_MOMENTS - 2], np.float64) / cell_scale
+    counted, centred, *moments = map(float, sums[-_MOMENTS - 2 :])
+    # Blanks are missing from the total, so it is estimated: from its own sum and from the cells.
+    precisions = [_TOTAL_SCALE**2, cell_scale**2 / counts.size]
+    total = float(np.average([counted / _TOTAL_SCALE, counts.sum()], weights=precisions))
+    total_variance = noise_std**2 / sum(precisions)
+    if noise_std:
+        total = max(min(total, units or math.inf), 1.0)
+        counts += (total - counts.sum()) / counts.size
     if not total > 0:
-        return Scores({}, noised=noise > 0)
+        return Scores({})
 
     scores = Scores({})
     if classes:
         matrix = counts.reshape(classes, classes)
-        scores = _class_scores(matrix, labels, noise, total_known=total_variance == 0)
-    centred = float(sums[-_MOMENTS - 1]) / loss_scale / total
+        scores = _class_scores(matrix, labels, (noise_std / cell_scale) ** 2, total_variance)
+    centred /= loss_scale * total
     loss = LOSS_CAP * (1 + centred) / 2
     if math.isfinite(loss):
-        squares, products, weights = sums[-_MOMENTS:]
-        if noise == 0 and weights > 0:
-            variance = max(squares - 2 * loss * products + loss**2 * weights, 0) / total**2
+        squares, products, weights = moments
+        if noise_std == 0 and weights > 0:
+            variance = max(squares - 2 * loss * products + loss * loss * weights, 0) / total**2
         else:
             loss = min(loss, LOSS_CAP)
             # No capped loss with this mean can vary more (the Bhatia–Davis inequality).
@@ -128,7 +132,7 @@ def scores_from(
         if not classes:
             low, value, high = (math.exp(min(x, 700)) for x in (low, loss, high))
             scores.metrics["perplexity"], scores.intervals["perplexity"] = value, (low, high)
-    return replace(scores, noised=noise > 0)
+    return replace(scores, noised=noise_std > 0)
 
 
 def public_scores(
@@ -151,23 +155,27 @@ def public_scores(
 
 
 def _scales(classes: int) -> tuple[float, float]:
-    """How a unit's norm of 1 is shared between the counts and the loss: 12² + 5² = 13²."""
-    return (12 / 13, 5 / 13) if classes else (5 / 13, 12 / 13)
+    """Of a cell and of the loss. With the total's they make a norm of 1: 6² + 2² + 3² = 7²."""
+    return (6 / 7, 2 / 7) if classes else (2 / 7, 6 / 7)
 
 
-def _class_scores(matrix: Floats, labels: Sequence[str], noise: float, total_known: bool) -> Scores:
+def _class_scores(
+    matrix: Floats, labels: Sequence[str], cell_variance: float, total_variance: float
+) -> Scores:
     size, total = len(labels), matrix.sum()
     hits, true, predicted = matrix.diagonal(), matrix.sum(axis=1), matrix.sum(axis=0)
-    parts = np.array([hits.sum(), true.max()])
-    # With the total known, an error in one cell is spread over all of them.
-    inside, outside = (size - 1, None) if total_known else (size, size**2 - size)
-    accuracy, baseline = _shares(parts, np.full(2, total), noise, inside, outside)
-    precision = _shares(hits, predicted, noise, 1, size - 1)
-    recall = _shares(hits, true, noise, 1, size - 1)
-    overlap = _shares(hits, true + predicted - hits, noise, 1, 2 * size - 2)
+    # The noise in "part less share times whole", where the whole is the total or some cells.
+    of_total = cell_variance * (size - 1) + total_variance * (_SHARES - 1 / size) ** 2
+    of_line, of_cross = (
+        cell_variance * ((1 - _SHARES) ** 2 + others * _SHARES**2)
+        for others in (size - 1, 2 * size - 2)
+    )
+    accuracy, baseline = _shares(np.array([hits.sum(), true.max()]), np.full(2, total), of_total)
+    precision, recall = _shares(hits, predicted, of_line), _shares(hits, true, of_line)
+    overlap = _shares(hits, true + predicted - hits, of_cross)
     f1 = 2 * overlap / (1 + overlap)
 
-    seen = f1 if noise else f1[true + predicted > 0.5 / total]
+    seen = f1 if cell_variance else f1[true + predicted > 0.5 / total]
     # A cell bears on two classes at most, so the variance of a sum is at most twice the sum.
     _, below, above = np.sqrt(2 * ((seen - seen[:, :1]) ** 2).sum(axis=0)) / len(seen)
     macro_f1 = (seen[:, 0].mean() + np.array([0, -below, above])).clip(0, 1)
@@ -187,24 +195,18 @@ def _class_scores(matrix: Floats, labels: Sequence[str], noise: float, total_kno
     )
 
 
-def _shares(
-    parts: Floats, wholes: Floats, noise: float, cells_inside: int, cells_outside: int | None
-) -> NDArray[np.float64]:
+def _shares(parts: Floats, wholes: Floats, noise_variance: Floats) -> NDArray[np.float64]:
     """Each part's share of its whole, as rows of (estimate, low, high).
 
-    The interval holds every share that the counts do not contradict, given binomial sampling
-    and the noise on the cells inside and outside the part (Fieller's method; with no noise,
-    Wilson's). `cells_outside` is None when the whole has no noise.
+    The interval holds each of `_SHARES` that the counts do not contradict, given binomial
+    sampling and the noise (Fieller's method; with no noise, Wilson's).
     """
-    shares = np.linspace(0, 1, 2001)
-    cells = (
-        cells_inside
-        if cells_outside is None
-        else cells_inside * (1 - shares) ** 2 + cells_outside * shares**2
-    )
-    variance = shares * (1 - shares) * wholes.clip(0)[:, None] + noise**2 * cells
-    fits = (parts[:, None] - shares * wholes[:, None]) ** 2 <= _Z**2 * variance + 1e-18
-    estimate = np.divide(parts, wholes, out=np.zeros(len(parts)), where=wholes > 1e-9).clip(0, 1)
-    low = np.minimum(np.where(fits, shares, 1).min(axis=1), estimate)
-    high = np.maximum(np.where(fits, shares, 0).max(axis=1), estimate)
+    # A count that noise has made impossible must not pass for a sure 0 or 1.
+    wholes = wholes.clip(0)
+    parts = parts.clip(0, wholes)
+    variance = _SHARES * (1 - _SHARES) * wholes[:, None] + noise_variance
+    fits = (parts[:, None] - _SHARES * wholes[:, None]) ** 2 <= _Z**2 * variance + 1e-18
+    estimate = np.divide(parts, wholes, out=np.zeros(len(parts)), where=wholes > 1e-9)
+    low = np.minimum(np.where(fits, _SHARES, 1).min(axis=1), estimate)
+    high = np.maximum(np.where(fits, _SHARES, 0).max(axis=1), estimate)
     return np.stack([estimate, low, high], axis=1)

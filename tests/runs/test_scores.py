@@ -106,6 +106,13 @@ def test_intervals_hold_the_truth_about_95_times_in_100(rows, noise):
     assert coverage[0] <= 0.985, "the interval of accuracy is no wider than it must be"
 
 
+def test_scores_that_are_all_noise_never_look_sure():
+    for seed in range(100):
+        sums = np.random.default_rng(seed).normal(0, 5, sums_size(3))
+        scores = scores_from(sums, LABELS, "classification", 5, units=4)
+        assert scores.intervals["accuracy"] == (0, 1)
+
+
 def test_a_model_that_never_predicts_a_rare_class_is_exposed_under_noise():
     truth = (np.arange(2000) % 20 == 0).astype(int)
     ones = np.ones(2000)
@@ -118,11 +125,12 @@ def test_a_model_that_never_predicts_a_rare_class_is_exposed_under_noise():
     assert scores.classes[1]["recall_interval"][1] < 0.15
 
 
-def test_clients_that_failed_to_score_do_not_drag_accuracy_down():
+@pytest.mark.parametrize("asked", [1030, 2000])
+def test_blanks_and_clients_that_failed_do_not_drag_accuracy_down(asked):
     part = predictions(1000)
     sums = score_sums(*part, np.arange(1000), 3, True)
     exact = public_scores(*part, LABELS, "classification").metrics
-    noised = scores_from(sums, LABELS, "classification", 2.0, units=2000).metrics
+    noised = scores_from(sums, LABELS, "classification", 10.0, units=asked).metrics
     assert noised == pytest.approx(exact)
 
 
