@@ -7,6 +7,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
+from fedpriv.errors import FedprivError
 from fedpriv.vertical.fixed_point import Floats
 from fedpriv.vertical.job import Job, Training
 
@@ -56,7 +57,13 @@ class Schedule:
         epochs = training.epochs or math.ceil(wanted_steps / count)
         steps, l2 = epochs * count, training.l2 / rows
         if training.optimizer == "sgd":
-            return cls(batches, epochs, [training.learning_rate or 0.1] * steps, 0.0, None, l2)
+            rate = training.learning_rate or 0.1
+            if rate * l2 > 1:
+                raise FedprivError(
+                    f"With {rows:,} training rows, training.l2 would flip the weights' signs "
+                    "at every step. Lower it, or training.learning_rate."
+                )
+            return cls(batches, epochs, [rate] * steps, 0.0, None, l2)
 
         # With each party's columns whitened, the loss curves by at most 1/2 whatever the data,
         # and Nesterov's method is stable up to a rate of 2.7. Small batches need less.

@@ -47,3 +47,8 @@ def test_batches_cover_every_row_once_and_none_is_tiny(rows):
     sizes = [len(batch) for batch in batches]
     assert [row for batch in batches for row in batch] == list(range(rows))
     assert max(sizes) <= min(min(sizes) + 1, 2048)
+
+
+def test_a_penalty_that_plain_steps_cannot_bear_is_refused():
+    with pytest.raises(FedprivError, match="flip the weights"):
+        Schedule.of(Training(optimizer="sgd", learning_rate=1, l2=1000), 400)
