@@ -13,6 +13,9 @@ Count = Annotated[int, Field(ge=1, le=10**9)]
 Positive = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Fraction = Annotated[float, Field(gt=0, lt=1)]
+# Far below this range, float32 norms underflow to zero and a gradient would pass unclipped.
+LEAST_BOUND, MOST_BOUND = 1e-9, 1e9
+Bound = Annotated[float, Field(ge=LEAST_BOUND, le=MOST_BOUND)]
 Name = Annotated[str, Field(min_length=1)]
 Names = Annotated[list[Name], Field(min_length=1)]
 
@@ -160,7 +163,7 @@ class Privacy(Section):
     """In place of `epsilon`: the noise, as a multiple of `clip_norm`."""
     delta: Annotated[float, Field(ge=1e-12, lt=1)] | None = None
     """The smaller of 1e-5 and a tenth of one over the number of units."""
-    clip_norm: Annotated[float, Field(ge=1e-9, le=1e9)] | None = None
+    clip_norm: Bound | None = None
     """The bound on one unit's contribution; the first bound, if it adapts."""
     clipping: Literal["fixed", "adaptive"] | None = None
     """Keep the bound fixed, or move it toward a quantile of the norms."""
@@ -168,9 +171,9 @@ class Privacy(Section):
     """The share of contributions that an adaptive bound leaves whole (0.5)."""
     clip_learning_rate: Annotated[float, Field(gt=0, le=10)] | None = None
     """How fast an adaptive bound moves (0.2)."""
-    min_clip_norm: Positive | None = None
+    min_clip_norm: Bound | None = None
     """The lower limit of an adaptive bound."""
-    max_clip_norm: Positive | None = None
+    max_clip_norm: Bound | None = None
     """The upper limit of an adaptive bound."""
     count_noise_multiplier: Annotated[float, Field(ge=0.05, le=10**6)] | None = None
     """The noise on the adaptive bound's count. Left out, it takes a twentieth of the budget."""

@@ -9,7 +9,7 @@ from fedpriv.errors import FedprivError
 from fedpriv.experiment.defaults import DEFAULT_EPSILON, with_defaults
 from fedpriv.experiment.facts import Facts
 from fedpriv.experiment.files import filled_in
-from fedpriv.experiment.settings import Experiment, Training, chosen
+from fedpriv.experiment.settings import LEAST_BOUND, MOST_BOUND, Experiment, Training, chosen
 from fedpriv.privacy.accounting import Releases, calibrate, single_release_noise, spent_epsilon
 from fedpriv.privacy.mechanism import AdaptiveBound, Mechanism
 
@@ -259,8 +259,8 @@ def _completed(experiment: Experiment, facts: Facts) -> Experiment:
         "privacy.clipping": "fixed",
         "privacy.clip_quantile": 0.5,
         "privacy.clip_learning_rate": 0.2,
-        "privacy.min_clip_norm": start / 1000,
-        "privacy.max_clip_norm": start * 1000,
+        "privacy.min_clip_norm": max(start / 1000, LEAST_BOUND),
+        "privacy.max_clip_norm": min(start * 1000, MOST_BOUND),
         "privacy.colluders": max(members // 10, 1) if members > 2 else 0,
     }
     experiment = filled_in(experiment, defaults)

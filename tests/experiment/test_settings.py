@@ -43,6 +43,7 @@ def test_an_experiment_is_private_unless_it_says_otherwise():
         ({"privacy.epsilon": True}, r"privacy.epsilon: should be a valid number"),
         ({"privacy.epsilon": math.nan}, r"privacy.epsilon: should be a finite"),
         ({"privacy.clip_norm": math.inf}, r"privacy.clip_norm: should be a finite"),
+        ({"privacy.min_clip_norm": 1e-40}, r"privacy.min_clip_norm: should be greater"),
         ({"privacy.epsilon": 0}, r"privacy.epsilon: should be greater"),
         ({"federation.rounds": 2.5}, r"federation.rounds: should be a valid integer"),
         ({"federation.strategy": "fedsgd"}, r"federation.strategy: should be fedavg, "),
