@@ -1,6 +1,6 @@
 """One securely aggregated round, every site's work and the server's, against Flower's SecAgg+.
 
-    python benchmarks/deployment/masking.py [--size 1000000] [--sites 10]
+    python -m benchmarks.deployment.masking [--size 1000000] [--sites 10]
 
 Both run in this process with no network, and both results are checked against the plain mean.
 """

@@ -137,6 +137,7 @@ def listening(grid: FleetGrid, tls: ssl.SSLContext, host: str, port: int) -> Ite
             raise FedprivError(f"The server on port {port} did not start.")
         yield
     finally:
+        grid.wake = lambda node: None
         server.should_exit = True
         thread.join(5)
         listener.close()

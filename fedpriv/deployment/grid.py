@@ -144,5 +144,6 @@ class FleetGrid(BaseGrid):
             while site.asked:
                 self.give_up(site, "was removed")
             self.superlink.unregister(site.node)
+            self.wake(site.node)  # so that its next call comes, and is turned away, now
         for key in admitted.keys() - self._sites.keys():
             self._sites[key] = Site(admitted[key], key, self.superlink.register(key))

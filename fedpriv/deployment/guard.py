@@ -3,12 +3,22 @@
 import hashlib
 import logging
 import math
+from importlib.metadata import version
 
 from flwr.app import Error, Message, RecordDict
 from pydantic import ValidationError
 
 from fedpriv.deployment.federation import faults, printable
-from fedpriv.deployment.messages import EXPERIMENT, FAILED, FINAL, OFFER, OPEN, REFUSED, WEIGHTS
+from fedpriv.deployment.messages import (
+    EXPERIMENT,
+    FAILED,
+    FINAL,
+    OFFER,
+    OPEN,
+    REFUSED,
+    VERSION,
+    WEIGHTS,
+)
 from fedpriv.deployment.site import Site
 from fedpriv.deployment.workshop import Workshop
 from fedpriv.errors import FedprivError
@@ -45,6 +55,9 @@ class Guard:
             if not message.has_content():
                 raise Refusal("request", "The message has no content.")
             kind = message.metadata.message_type
+            # Another version may plan or encode otherwise, which masks would hide.
+            if kind in (OPEN, OFFER) and _text(message.content, VERSION) != version("fedpriv"):
+                raise Refusal("version", "The server runs another version of fedpriv.")
             if kind == OPEN:
                 return self._introduce(message.content)
             instruction = self._vetted(message.content)
@@ -74,14 +87,19 @@ class Guard:
         self._export = self._site.read_export(strict=False)
         for note in self._export.corpus.notes:
             log.warning("%s", note)
-        data = self._workshop.split(self._export, experiment)
+        units, held_out = self._counts(experiment)
+        labels = list(self._export.corpus.classes)
         introduction = Introduction(
-            name=self._site.name,
-            train_units=data.train_units[0],
-            test_units=data.test_units[0],
-            labels=list(data.labels),
+            name=self._site.name, train_units=units, test_units=held_out, labels=labels
         )
         return to_bytes(introduction_content(introduction))
+
+    def _counts(self, experiment: Experiment) -> tuple[int, int]:
+        """Of the units that train and that score. A site that is the unit hides its size."""
+        if self._policy.unit == "client":
+            return 1, int(not experiment.scored_at_server)
+        data = self._workshop.split(self._export, experiment)
+        return data.train_units[0], data.test_units[0]
 
     def _consider(self, instruction: Instruction, content: RecordDict) -> bytes:
         """Costs nothing and may be asked without end, so no private row takes part."""
@@ -89,7 +107,7 @@ class Guard:
         self._site.ledger.check(charge, self._policy.budget)
         if self._workshop.try_out(instruction.plan) != _text(content, WEIGHTS):
             raise Refusal("weights", f"The server has another revision of {charge.model}.")
-        log.info("Run %s is within the policy: ε = %.3g.", charge.run[:8], charge.epsilon)
+        log.info("Accepted a job: %s, ε = %.4g.", charge.model, charge.epsilon)
         return _ACCEPTED
 
     def _release(self, instruction: Instruction, message: Message) -> bytes:
@@ -111,8 +129,8 @@ class Guard:
             request=hashlib.sha256(to_bytes(message.content)).hexdigest(),
             compute=compute,
         )
-        rounds = instruction.plan.rounds
-        log.info("Run %s: %s %d/%d.", charge.run[:8], request.stage, request.attempt, rounds)
+        what = f"round {request.attempt}/{instruction.plan.rounds}"
+        log.info("Run %s: %s.", charge.run[:8], what if request.stage == "train" else request.stage)
         return reply
 
     def _keep(self, instruction: Instruction, content: RecordDict) -> bytes:
@@ -162,9 +180,8 @@ class Guard:
         """What the run costs this site, from its own plan and its own count of its units."""
         job, plan, policy = instruction.job, instruction.plan, self._policy
         privacy, members = plan.experiment.privacy, instruction.request.members
-        data = self._workshop.split(self._export, plan.experiment)
-        units, held_out = data.train_units[0], data.test_units[0]
-        if units not in job.facts.sizes or held_out > job.facts.test_units:
+        units, held_out = self._counts(plan.experiment)
+        if units not in plan.facts.sizes or held_out > plan.facts.test_units:
             raise Refusal("counts", f"This site trains on {units} units and scores {held_out}.")
         cost = Budget(math.inf, 0.0)
         if privacy.is_private:

@@ -9,6 +9,7 @@ from contextlib import suppress
 import httpx
 from cryptography.hazmat.primitives.asymmetric import ec
 from flwr.app import Message
+from google.protobuf.message import DecodeError
 
 from fedpriv.deployment.federation import Federation, printable
 from fedpriv.errors import FedprivError
@@ -52,7 +53,8 @@ class Link:
                         if (instruction := self.fleet.pull()) is not None:
                             self.fleet.push(instruction, answer(instruction))
                         pause = _FIRST_PAUSE
-                except _Interrupted as cause:
+                except (_Interrupted, DecodeError, TypeError, ValueError) as cause:
+                    # The last three come of a response that is no message.
                     self._connected = False
                     if told != (told := printable(str(cause))):
                         log.info("Waiting for a run at %s (%s).", self._address, told)

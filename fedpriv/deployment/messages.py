@@ -1,6 +1,7 @@
 """What a deployment says before and after the messages of a run. None of it costs budget."""
 
 from collections.abc import Mapping
+from importlib.metadata import version
 
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 
@@ -22,17 +23,17 @@ FINAL = "query.final"  # the trained model, for the site to keep
 # Error codes of replies. Flower's own are below 100.
 FAILED, REFUSED, LOST = 100, 101, 102
 
-EXPERIMENT, WEIGHTS = "experiment", "weights"
+EXPERIMENT, WEIGHTS, VERSION = "experiment", "weights", "version"
 
 
 def opening(experiment: Experiment) -> RecordDict:
     text = experiment.model_dump_json(exclude_none=True)
-    return RecordDict({RECORD: ConfigRecord({EXPERIMENT: text})})
+    return RecordDict({RECORD: ConfigRecord({EXPERIMENT: text, VERSION: version("fedpriv")})})
 
 
 def offer(job: Job, weights_digest: str) -> RecordDict:
     record = _record(job)
-    record[WEIGHTS] = weights_digest
+    record.update({WEIGHTS: weights_digest, VERSION: version("fedpriv")})
     return RecordDict({RECORD: record})
 
 

@@ -13,7 +13,8 @@ from fedpriv.privacy.ledger import Budget, Refusal
 
 # All that a server ever learns of a refusal is one of these keys.
 RULES = {
-    "request": "the request is not one of this version of fedpriv",
+    "version": "it runs another version of fedpriv",
+    "request": "it cannot read the request",
     "study": "it never takes part in a study on public data",
     "unit": "its policy protects another privacy.unit",
     "trust": "its policy does not allow this privacy.trust",

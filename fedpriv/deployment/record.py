@@ -1,6 +1,7 @@
 """A site's record, for somebody who must answer for its data and need not know fedpriv."""
 
 import math
+import textwrap
 
 from fedpriv.deployment.site import Site
 from fedpriv.privacy.ledger import Entry
@@ -42,7 +43,13 @@ def policy_lines(site: Site) -> list[str]:
 def site_record(site: Site) -> str:
     entries, events = site.ledger.entries(), site.events()
     finished = {event["run"] for event in events if event["event"] == "finished"}
-    lines = [f"Record of the site {site.name}", "", *policy_lines(site), "", _MEANING]
+    lines = [
+        f"Record of the site {site.name}",
+        "",
+        *policy_lines(site),
+        "",
+        textwrap.fill(_MEANING, 88),
+    ]
     lines += ["", f"Runs that were answered: {len(entries)}"]
     for entry in entries:
         lines += _run_lines(entry, entry.charge.run in finished)

@@ -33,6 +33,7 @@ _SIMULATION_ONLY = (
     "data.public data.train_rows federation.clients federation.partition federation.alpha "
     "federation.column federation.dropout"
 )
+_ANSWER_SECONDS = 3600  # for a site that is connected to load a model, or to save one
 
 
 class RunGrid(FleetGrid):
@@ -73,9 +74,13 @@ class RunGrid(FleetGrid):
         return [known.get(name, 2 + number) for number, name in enumerate(names)]
 
     def ask(self, names: Sequence[str], kind: str, content: RecordDict) -> dict[str, Message]:
-        nodes = dict(zip(self.nodes(names), names, strict=True))
-        replies = exchange(self, [Message(content, node, kind) for node in nodes], None)
-        return dict(sorted((nodes[reply.metadata.src_node_id], reply) for reply in replies))
+        asked = [Message(content, node, kind) for node in self.nodes(names)]
+        replies = {r.metadata.src_node_id: r for r in exchange(self, asked, _ANSWER_SECONDS)}
+        return {
+            name: replies.get(message.metadata.dst_node_id)
+            or Message(Error(LOST, f"{name} did not answer in time."), reply_to=message)
+            for name, message in zip(names, asked, strict=True)
+        }
 
 
 def run_across_sites(
@@ -123,7 +128,7 @@ def run_across_sites(
             progress.status("Loading the model")
             setup = set_up(experiment, Roster(grid.nodes(names), facts, names), data)
             run = state.run if state else secrets.token_hex(16)
-            job = _job(run, setup.plan.experiment, facts, names)
+            job = _job(run, setup.plan.experiment, setup.plan.facts, names)
             progress.status("The sites are checking the job")
             offer = messages.offer(job, weights_digest(chosen(experiment.model.name)))
             objections = _errors(grid.ask(names, messages.OFFER, offer).values())

@@ -9,7 +9,6 @@ import hashlib
 import math
 import os
 import re
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from decimal import Decimal
@@ -64,13 +63,17 @@ class Charge(BaseModel):
         return self.trust != "central"
 
 
+class Answer(BaseModel):
+    attempt: int
+    request: str  # both are digests
+    reply: str
+
+
 class Entry(BaseModel):
     charge: Charge
     charged_at: datetime.datetime
-    attempts: dict[str, int] = {}  # the last one answered, by stage
+    answers: dict[str, Answer] = {}  # the last of each stage
     replies: int = 0
-    last_request: str = ""
-    last_reply: str = ""
 
 
 class _Book(BaseModel):
@@ -99,7 +102,7 @@ class Ledger:
             marker = ledger.path.with_suffix(".started")
             if not ledger.path.exists() and not marker.exists():
                 ledger._write(_Book(name=name))
-                write_durably(marker, b"")
+                _write_durably(marker, b"")
         ledger.entries()
         return ledger
 
@@ -134,27 +137,28 @@ class Ledger:
             # Another process may have answered meanwhile; what never left is simply dropped.
             if (stored := self._stored(entry, stage, attempt, request)) is not None:
                 return stored
-            older = self._reply_path(entry)
-            entry.attempts[stage] = attempt
+            older = entry.answers.get(stage)
+            entry.answers[stage] = Answer(attempt=attempt, request=request, reply=_digest(reply))
             entry.replies += 1
-            entry.last_request, entry.last_reply = request, _digest(reply)
-            write_durably(self._reply_path(entry), reply)
-        older.unlink(missing_ok=True)
+            _write_durably(self._reply_path(entry, stage, attempt), reply)
+        if older is not None:
+            self._reply_path(entry, stage, older.attempt).unlink(missing_ok=True)
         return reply
 
     def _stored(self, entry: Entry, stage: str, attempt: int, request: str) -> bytes | None:
-        if attempt > entry.attempts.get(stage, -1):
+        last = entry.answers.get(stage)
+        if last is None or attempt > last.attempt:
             return None
-        path = self._reply_path(entry)
-        if request == entry.last_request and path.exists():
+        path = self._reply_path(entry, stage, attempt)
+        if request == last.request and path.exists():
             reply = path.read_bytes()
-            if _digest(reply) == entry.last_reply:
+            if _digest(reply) == last.reply:
                 return reply
         raise Refusal("attempt", f"Attempt {attempt} of the {stage} stage is used up.")
 
-    def _reply_path(self, entry: Entry) -> Path:
-        run = _digest(entry.charge.run.encode())[:16]
-        return self.path.with_suffix(f".{run}-{entry.replies}.reply")
+    def _reply_path(self, entry: Entry, stage: str, attempt: int) -> Path:
+        name = _digest(f"{entry.charge.run} {stage} {attempt}".encode())[:32]
+        return self.path.with_suffix(f".{name}.reply")
 
     @contextmanager
     def _editing(self) -> Iterator[_Book]:
@@ -182,16 +186,17 @@ class Ledger:
 
     def _write(self, book: _Book) -> None:
         body = book.model_dump_json(indent=1).encode()
-        write_durably(self.path, _digest(body).encode() + b"\n" + body)
+        _write_durably(self.path, _digest(body).encode() + b"\n" + body)
 
 
-def write_durably(path: Path, content: bytes) -> None:
+def _write_durably(path: Path, content: bytes) -> None:
     """Replaces a file whole, for its owner's eyes only, in a way that survives a power cut."""
-    with tempfile.NamedTemporaryFile(dir=path.parent, suffix=".partial", delete=False) as file:
+    draft = path.with_name(f"{path.name}.partial")
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
         file.write(content)
         file.flush()
         os.fsync(file.fileno())
-    os.replace(file.name, path)
+    draft.replace(path)
     folder = os.open(path.parent, os.O_RDONLY)
     try:
         os.fsync(folder)

@@ -182,8 +182,6 @@ def test_a_site_comes_back_by_itself_to_a_restarted_server_with_a_new_certificat
 def test_a_request_lost_on_a_cut_link_is_delivered_again_through_the_proxy(network, monkeypatch):
     with Proxy(network.port) as proxy:
         monkeypatch.setenv("HTTPS_PROXY", proxy.url)
-        for name in ("https_proxy", "NO_PROXY", "no_proxy"):
-            monkeypatch.delenv(name, raising=False)
         calls = []
 
         def cut_once(message):
@@ -198,6 +196,15 @@ def test_a_request_lost_on_a_cut_link_is_delivered_again_through_the_proxy(netwo
     assert len(calls) == 2
     assert proxy.requests[0] == f"CONNECT 127.0.0.1:{network.port} HTTP/1.1"
     assert b"in confidence" not in proxy.carried
+
+
+def test_a_site_outlives_a_response_that_is_no_message(network):
+    link, junk = network.link(), [b"\xff\xff", b"\x12\x00"]
+    post = link.fleet._post
+    link.fleet._post = lambda *call: junk.pop() if junk and call[0] == PULL else post(*call)
+    network.pool.submit(link.serve, echo)
+    wait_until(lambda: not junk)
+    assert network.ask().content["c"]["text"] == "hello"
 
 
 def test_a_silent_site_is_given_up_on(network):

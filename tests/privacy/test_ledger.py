@@ -68,11 +68,11 @@ def test_an_identical_request_gets_the_same_bytes_after_a_restart(ledger, tmp_pa
 
 
 def test_any_other_reuse_of_an_attempt_is_refused(ledger):
-    ask(ledger, attempt=2)
+    reply = ask(ledger, attempt=2)
     assert refused(ledger, attempt=2, request="other weights") == "attempt"
     assert refused(ledger, attempt=1, request="earlier") == "attempt"
     ask(ledger, attempt=1, request="scores", stage="scores")
-    assert refused(ledger, attempt=2) == "attempt"
+    assert ask(ledger, attempt=2) == reply
 
 
 def test_a_lost_reply_is_not_drawn_again(ledger, tmp_path):
