@@ -67,7 +67,10 @@ def resume(
     if changed := [key for key in overrides or {} if not key.startswith("runtime.")]:
         raise FedprivError(f"{changed[0]} is fixed by the run's plan. Only runtime.* can change.")
     if (path / RESULT_FILE).exists():
-        return Result.load(path)
+        finished, progress = Result.load(path), Progress(quiet=quiet)
+        progress.note("This run has finished already.")
+        progress.conclude(finished)
+        return finished
     checkpoint = load_checkpoint(path)
     if checkpoint.names:
         raise FedprivError(f"{folder} was run with real sites. Use `fedpriv server resume`.")

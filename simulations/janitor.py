@@ -11,13 +11,15 @@ from collections.abc import Iterable
 
 import psutil
 
+INNER = "ray"  # Ray opens its own folder to everybody, so it gets one inside a private one.
+
 
 def processes_in(folder: str) -> list[psutil.Process]:
     """Ray's processes name its folder in their arguments, or descend from one that does."""
     found = []
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
-            if any(f"{folder}{os.sep}session_" in word for word in process.cmdline()):
+            if any(os.path.join(folder, INNER) in word for word in process.cmdline()):
                 found += [process, *process.children(recursive=True)]
     return found
 

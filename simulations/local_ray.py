@@ -76,7 +76,12 @@ def _start(stack: contextlib.ExitStack, options: dict[str, Any]) -> None:
     unwanted = ["start_api_server", "start_monitor"]
     unwanted += [] if options["log_to_driver"] else ["start_log_monitor"]
     with mock.patch.multiple(node.Node, **dict.fromkeys(unwanted, mock.DEFAULT)):
-        ray.init("local", include_dashboard=False, _temp_dir=folder, **options)
+        ray.init(
+            "local",
+            include_dashboard=False,
+            _temp_dir=os.path.join(folder, janitor.INNER),
+            **options,
+        )
 
 
 def _stop(folder: str, watcher: "subprocess.Popen[bytes]") -> None:
