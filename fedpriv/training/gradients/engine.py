@@ -20,6 +20,9 @@ from fedpriv.training.gradients.tape import Tape, UntraceableError
 
 Losses = Callable[[Indices, Tape], Tensor]
 
+# Far below this, the squares of a gradient underflow in float32 and it would go unclipped.
+LEAST_CLIP_NORM = 1e-12
+
 
 @dataclass(frozen=True)
 class Sums:
@@ -109,8 +112,11 @@ class Engine:
         if not self.parameters:
             raise FedprivError("The model has no parameter that requires a gradient.")
         if clip_norms is not None:
-            if not ((clip_norms > 0) & (clip_norms < np.inf)).all():
-                raise FedprivError(f"clip_norm must be a positive number, not {clip_norms.min()}.")
+            if not ((clip_norms >= LEAST_CLIP_NORM) & (clip_norms < np.inf)).all():
+                raise FedprivError(
+                    f"clip_norm must be finite and at least {LEAST_CLIP_NORM}, "
+                    f"not {clip_norms.min()}."
+                )
             _refuse_mixing_layers(self.model)
         try:
             return _Step(self, losses, work, owners, clip_norms, values).run()

@@ -10,6 +10,9 @@ from torch import Tensor
 from fedpriv.training.gradients.products import outer_sums
 from fedpriv.training.gradients.segments import Segments
 
+# The relative error allowed for in each term of a ghost norm, in units of the last place.
+_ROUNDINGS = 32
+
 
 @dataclass(frozen=True)
 class Factors:
@@ -71,20 +74,27 @@ def _concatenated(uses: Sequence[Factors]) -> Factors | None:
 
 
 def _gram_squares(use: Factors) -> Tensor:
-    """|LᵀR|² = <LLᵀ, RRᵀ>: the ghost norm."""
-    groups = use.groups
+    """|LᵀR|² = <LLᵀ, RRᵀ>: the ghost norm.
+
+    It errs upward. Otherwise large terms that cancel, or a factor whose squares underflow beside
+    a huge one, could hide a gradient from the clipping; and a server may choose the weights.
+    """
+    groups, limits = use.groups, torch.finfo(use.right.dtype)
+    lost = limits.tiny * max(use.left.shape[1], use.right.shape[1])
     if len(groups) == groups.total:
-        return torch.square(use.left.norm(dim=1) * use.right.norm(dim=1))
+        left, right = (side.norm(dim=1) + lost**0.5 for side in (use.left, use.right))
+        return torch.square(left * right)
     results = []
     for bucket, left, right in zip(
         groups.buckets, groups.split(use.left), groups.split(use.right), strict=True
     ):
-        terms = (left @ left.mT) * (right @ right.mT)
+        left, right = left @ left.mT, right @ right.mT
+        terms = left * right
+        doubt = _ROUNDINGS * limits.eps * terms.abs() + lost * (left.abs() + right.abs())
         if bucket.real is not None:
-            terms *= bucket.real[:, None] & bucket.real[:, :, None]
-        # Where large terms cancel, rounding could hide a gradient from the clipping. Err upward.
-        rounding = 4 * torch.finfo(terms.dtype).eps * terms.abs().sum((1, 2))
-        results.append(terms.sum((1, 2)).clamp_min(0) + rounding)
+            real = bucket.real[:, None] & bucket.real[:, :, None]
+            terms, doubt = terms * real, doubt * real
+        results.append(terms.sum((1, 2)).clamp_min(0) + doubt.sum((1, 2)))
     return groups.collect(results)
 
 
@@ -93,7 +103,8 @@ def _lookup_squares(use: Factors) -> Tensor:
     count = len(use.groups)
     pairs, inverse = (use.left * count + use.groups.index).unique(return_inverse=True)
     sums = use.right.new_zeros(len(pairs), use.right.shape[1]).index_add_(0, inverse, use.right)
-    return sums.new_zeros(count).index_add_(0, pairs % count, sums.norm(dim=1).square())
+    doubt = torch.finfo(sums.dtype).eps * use.groups.sum(use.right.norm(dim=1).square())
+    return torch.index_add(doubt, 0, pairs % count, sums.norm(dim=1).square())
 
 
 def _inner_products(lookups: Factors, dense: Factors) -> Tensor:

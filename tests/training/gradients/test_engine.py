@@ -198,7 +198,7 @@ def test_layers_that_mix_rows_or_remember_them_are_refused_by_name(layer, messag
 def test_bad_arguments_are_refused():
     model, losses = build(partly_frozen)
     engine = Engine(model)
-    for clip_norm in (0.0, -1.0, np.nan, np.inf):
+    for clip_norm in (0.0, 1e-30, -1.0, np.nan, np.inf):
         with pytest.raises(FedprivError, match="clip_norm must be"):
             engine.clipped_sum(losses, range(N), clip_norm)
     with pytest.raises(FedprivError, match='reduction="none"'):
@@ -232,6 +232,14 @@ def test_large_terms_that_cancel_do_not_hide_a_gradient_from_the_clipping(seed):
     signs = torch.tensor([[1.0], [-1.0]]) * torch.randn(200, generator=generator)
     sums = Engine(model).clipped_sum(lambda rows: (model(x) * signs).sum((1, 2)), [0], 1.0)
     assert 0 < sums.flat.double().norm() <= 1
+
+
+@pytest.mark.parametrize("positions", [1, 2])
+@pytest.mark.parametrize(("inputs", "outputs"), [(1e17, 1e-24), (1e-24, 1e17)])
+def test_a_factor_whose_squares_underflow_does_not_hide_a_gradient(positions, inputs, outputs):
+    model, x = nn.Linear(50, 50, bias=False), torch.full((1, positions, 50), inputs)
+    sums = Engine(model).clipped_sum(lambda rows: (model(x) * outputs).sum((1, 2)), [0], 1e-9)
+    assert sums.flat.double().norm() <= 1e-9
 
 
 def test_an_input_changed_after_use_is_an_error_and_not_a_wrong_gradient():
