@@ -19,6 +19,7 @@ from fedpriv.training.adapters import add_adapters, save_adapters
 from fedpriv.training.backbone import DECODERS, Backbone
 from fedpriv.training.batches import Batch, Prepared
 from fedpriv.training.gradients.segments import Segments
+from fedpriv.training.last_layer import fold_last_layer, standardise_last_layer
 from fedpriv.training.pretrained import load_with_new_names, save_pretrained
 from fedpriv.training.task import Parameters, Task
 from fedpriv.training.vocabulary_loss import vocabulary_loss
@@ -35,6 +36,8 @@ class FineTuning(Task):
             self.model, new = load_with_new_names(self.auto_class, self.name, **options)
             lora = settings.tune == "lora"
             module = add_adapters(self.model, settings, new) if lora else self.model
+        if lora and settings.task == "classification":
+            standardise_last_layer(module, self.name, freeze_hidden=bool(settings.lora_freeze_a))
         super().__init__(module, runtime)
         self.backbone = Backbone(self.model, self.device)
         self.budget, self.padded = self.backbone.budget(), not self.backbone.packs
@@ -52,6 +55,7 @@ class FineTuning(Task):
             for name, value in self.engine.named(self.flat(parameters)).items():
                 module.get_parameter(name).copy_(value)
         if self.settings.tune == "lora":
+            fold_last_layer(module)
             save_adapters(module, self.name, Path(folder) / "adapter")
             module = module.merge_and_unload()
         save_pretrained(module, self.name, folder)
