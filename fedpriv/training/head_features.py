@@ -17,6 +17,7 @@ Features = NDArray[np.float32]
 LAYERS_ALIKE = ("albert", "bert", "camembert", "distilbert", "mpnet", "roberta", "xlm-roberta")
 
 REMEMBERED_BYTES = 256 << 20
+PROBE_TOKENS = 64
 
 # Made-up text of many kinds. Its mean is a first centre that costs no budget.
 ORDINARY_TEXTS = (
@@ -89,7 +90,7 @@ class FrozenModel:
         return np.split(features, np.cumsum([len(rows) for rows in tables]))[:-1]
 
     def of_texts(self, texts: Sequence[str]) -> Features:
-        longest = min(64, self.tokenizer.model_max_length)
+        longest = min(PROBE_TOKENS, self.tokenizer.model_max_length)
         return self.features([tokenise(self.tokenizer, texts, longest)[0]])[0]
 
     def _computed(self, rows: Rows) -> Features:
