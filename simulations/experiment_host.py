@@ -2,9 +2,10 @@
 
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from flwr.app import Message
 
@@ -30,6 +31,10 @@ class ExperimentHost(Host):
     """A model folder's content, for workers on other machines."""
     task: Task | None = None
     """The server's own, when the clients run in its process."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker loads a model of its own."""
+        return {item.name: getattr(self, item.name) for item in fields(self)} | {"task": None}
 
     def answer(self, message: Message, states: States) -> Message:
         return self._responder.reply(message, message.metadata.dst_node_id - FIRST_NODE)

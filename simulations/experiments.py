@@ -1,6 +1,7 @@
 """Simulate an experiment: read and partition its data, and serve it over the simulated Grid."""
 
 import os
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,13 +18,15 @@ from fedpriv.runs.outlook import outlook_of
 from fedpriv.runs.progress import Progress
 from fedpriv.runs.result import Result
 from fedpriv.simulations.simulator import Simulator
-from fedpriv.simulations.workers import Workers
+from fedpriv.simulations.workers import LateWorkers, Workers
 
 if TYPE_CHECKING:
     from flwr.serverapp.strategy import Strategy
 
 WORKER_MODULES = ("fedpriv.simulations.experiment_host", "transformers.modeling_utils")
 MODEL_FILE_TYPES = (".json", ".txt", ".model", ".safetensors", ".jinja")
+LIGHT_ROUND_OPERATIONS = 1e12  # A few seconds on two cores.
+CHARACTERS_PER_TOKEN = 4
 TOKENS_OF_OVERHEAD = 8  # What a client costs beyond its tokens.
 
 
@@ -46,7 +49,7 @@ def simulate_experiment(
             f"The noise will drown the data. What would help: {'; '.join(outlook.advice)}."
         )
     progress.status("Loading the model")
-    workers = _start_workers(plan, simulator)
+    workers = _start_workers(plan, data, simulator)
 
     # Imported only now: a fault in the data shows sooner, and the workers start meanwhile.
     from fedpriv.flower.roster import Roster
@@ -61,21 +64,43 @@ def simulate_experiment(
         progress.note(note)
     complete = plan.experiment
     host = ExperimentHost(complete, data.labels, setup.rows, data.train, data.test)
-    if complete.runtime.workers == 0:
-        host.task = setup.task
-    elif complete.runtime.ray_address is not None:
+    host.task = setup.task
+    if complete.runtime.ray_address is not None:
         host.model_files = _files_of(Path(chosen(complete.model.name)))
     sticky = complete.model.tune == "head"
     grid = SimulatedGrid(workers, host, _costs(data, setup.rows), sticky=sticky)
     return serve(setup, grid, resumed or create_folder(out, name), progress)
 
 
-def _start_workers(plan: Plan, simulator: Simulator) -> Workers:
-    size = estimate_size(plan.experiment.model, len(plan.facts.labels))
+def _start_workers(plan: Plan, data: FederatedData, simulator: Simulator) -> Workers:
+    runtime, model = plan.experiment.runtime, plan.experiment.model
+    size = estimate_size(model, len(plan.facts.labels))
     # The weights and a packed copy; for what is trained, gradients, moments and sums as well.
     model_bytes = 8 * size.parameters + 48 * size.trainable if size else 0
-    runtime, clients = plan.experiment.runtime, plan.clients_per_round
-    return simulator.workers(runtime, clients, model_bytes=model_bytes, modules=WORKER_MODULES)
+    start = partial(
+        simulator.workers,
+        runtime,
+        plan.clients_per_round,
+        model_bytes=model_bytes,
+        modules=WORKER_MODULES,
+    )
+    left_to_us = runtime.workers is None and not (runtime.ray_address or runtime.gpus_per_worker)
+    # A head's features are computed once, in the worker that keeps them.
+    if not (left_to_us and size and model.tune != "head"):
+        return start()
+    light = _round_tokens(plan, data) * size.work_per_token < LIGHT_ROUND_OPERATIONS
+    return LateWorkers(start, plan.rounds) if light else start()
+
+
+def _round_tokens(plan: Plan, data: FederatedData) -> float:
+    """Roughly, before any text is tokenised."""
+    training, most = plan.experiment.training, plan.experiment.data.max_length
+    tokens = sum(min(len(text) / CHARACTERS_PER_TOKEN, most) for text in data.texts)
+    batch_share = (training.batch_size or 0) * len(data.train) / len(data.texts)
+    passes = training.local_epochs or chosen(training.local_steps) * min(
+        training.sample_rate or batch_share, 1
+    )
+    return tokens * passes * plan.clients_per_round / len(data.train)
 
 
 def _costs(data: FederatedData, rows: Rows) -> list[float]:

@@ -7,7 +7,8 @@ from typing import Self
 
 from fedpriv.experiment.settings import Runtime
 from fedpriv.simulations.local_ray import connected_ray
-from fedpriv.simulations.workers import InProcess, RayWorkers, Workers, fit_workers
+from fedpriv.simulations.ray_workers import RayWorkers, fit_workers
+from fedpriv.simulations.workers import InProcess, Workers
 
 BARE_WORKER_BYTES = 1.2e9  # Python with torch and transformers, and a microbatch's activations.
 

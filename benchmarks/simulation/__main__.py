@@ -12,8 +12,8 @@ from benchmarks.simulation.workloads import WORKLOADS
 CORES = len(os.sched_getaffinity(0))
 TORCHRUN = ["-m", "torch.distributed.run", f"--nproc-per-node={CORES}", "--master-addr=127.0.0.1"]
 CONTENDERS = {
-    "fedpriv": ([], "ours", "ray"),
-    "fedpriv, no Ray": ([], "ours", "in-process"),
+    "fedpriv": ([], "ours", "default"),
+    "fedpriv, a Ray worker a core": ([], "ours", str(CORES)),
     "Flower": ([], "stock_flower"),
     "pfl": ([], "apple_pfl"),
     "pfl, a process a core": (TORCHRUN, "apple_pfl"),
@@ -22,7 +22,7 @@ CONTENDERS = {
 
 def entered(workload, contender, pfl_python):
     if "a round" in workload:
-        return contender == "fedpriv"
+        return "Ray" in contender
     return "pfl" not in contender or (pfl_python and workload != "albert")
 
 

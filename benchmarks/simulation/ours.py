@@ -11,8 +11,8 @@ from fedpriv.runs.progress import Progress
 
 name, folder, mode = sys.argv[1:]
 job, ends = settings(name, folder), []
-if mode == "in-process":
-    job["runtime.workers"] = 0
+if mode != "default":
+    job["runtime.workers"] = int(mode)
 with mock.patch.object(Progress, "round", lambda *_: ends.append(time.time())):
     fedpriv.run(experiment_from(job), out=f"{folder}/{mode}", quiet=True)
 report_rounds(ends, job)

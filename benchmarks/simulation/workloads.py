@@ -34,7 +34,7 @@ AUTHORS = {
     "federation.column": "user",
     "federation.clients": 2000,
     "federation.clients_per_round": 200,
-    "federation.rounds": 9,
+    "federation.rounds": 30,
 }
 ONLY_ADAPTERS = {"model.lora_freeze_a": None}
 WORKLOADS = {
@@ -65,7 +65,7 @@ WORKLOADS = {
             "data.train_rows": 2 * clients,
             "federation.clients": clients,
             "federation.clients_per_round": cohort,
-            "federation.rounds": 9 if cohort == 200 else 4,
+            "federation.rounds": 30 if cohort == 200 else 10,
         }
         for clients, cohort in [(10_000, 200), (100_000, 200), (100_000, 2000)]
     },

@@ -11,6 +11,8 @@ from fedpriv.experiment.settings import Model, chosen
 class ModelSize:
     parameters: int
     trainable: int
+    work_per_token: int
+    """Floating-point operations, forward and backward."""
 
 
 def estimate_size(model: Model, classes: int) -> ModelSize | None:
@@ -38,4 +40,5 @@ def estimate_size(model: Model, classes: int) -> ModelSize | None:
         "lora": depth * matrices * width * (model.lora_rank or 0),
         "full": parameters,
     }[chosen(model.tune)]
-    return ModelSize(parameters, trainable + (width + 1) * classes)
+    multiplied = 12 * width**2 * depth + (embeddings if model.task == "causal-lm" else 0)
+    return ModelSize(parameters, trainable + (width + 1) * classes, 4 * multiplied)

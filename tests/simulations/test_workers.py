@@ -10,7 +10,8 @@ from fedpriv.experiment.settings import Runtime
 from fedpriv.simulations import experiments
 from fedpriv.simulations.experiment_host import ExperimentHost
 from fedpriv.simulations.grid import SimulatedGrid
-from fedpriv.simulations.workers import Fit, InProcess, fit_workers
+from fedpriv.simulations.ray_workers import Fit, fit_workers
+from fedpriv.simulations.workers import Call, InProcess, LateWorkers
 
 GB = 1e9
 
@@ -78,3 +79,18 @@ def test_a_worker_needs_no_model_folder_of_its_own(small, tmp_path, monkeypatch)
     here = fedpriv.run("demo", small, out=tmp_path / "here", quiet=True)
     monkeypatch.setattr("fedpriv.simulations.grid.SimulatedGrid", elsewhere)
     assert fedpriv.run("demo", small, out=tmp_path / "there", quiet=True).history == here.history
+
+
+@pytest.mark.parametrize(("rounds", "moves"), [(3, False), (10**9, True)])
+def test_a_light_job_turns_to_ray_only_if_much_of_it_is_left(rounds, moves):
+    class Echo:
+        def replies(self, messages, states):
+            return messages
+
+    later = InProcess()
+    workers = LateWorkers(lambda: later, rounds)
+    workers.open(Echo())
+    for number in range(3):
+        workers.submit(workers.ready()[0], Call("replies", (number, {})))
+        assert workers.finished(0) == [(number, {})]
+        assert hasattr(later, "_host") == (moves and number > 0)
