@@ -65,7 +65,7 @@ class Collector:
         if not usable.all():
             metrics = {name: column[usable] for name, column in parts.metrics.items()}
             parts = Parts(parts.vectors[usable], parts.weights[usable], metrics)
-        failures = {nodes[i]: NOT_FINITE for i in np.flatnonzero(~usable)}
+        failures = {nodes[i]: NOT_FINITE for i in np.flatnonzero(~usable).tolist()}
         return Collected(self.aggregation.contribute(parts), int(usable.sum()), failures)
 
     def _total(self, content: RecordDict, base: Vector | None) -> Total:

@@ -85,7 +85,7 @@ def test_example_experiments_are_valid(page):
                 if isinstance(table, dict)
                 for key, value in table.items()
             }
-            assert experiment_from({"data.source": "rows.csv"} | dotted)
+            assert experiment_from({"data.source": "demo"} | dotted)
 
 
 @pytest.mark.parametrize("page", ["docs/privacy.md", "docs/running.md", "docs/coming-from.md"])

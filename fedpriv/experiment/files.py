@@ -154,7 +154,7 @@ def _anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def _flattened(values: Overrides) -> dict[str, Any]:
-    settings = {}
+    settings: dict[str, Any] = {}
     for name, value in values.items():
         if isinstance(value, Mapping) and name in Experiment.model_fields:
             settings |= {f"{name}.{key}": inner for key, inner in value.items()}

@@ -60,7 +60,7 @@ def describe_faults(schema: type[BaseModel], error: ValidationError) -> str:
 
 def dotted_keys(schema: type[BaseModel]) -> dict[str, str]:
     """Each setting's dotted key, with its description."""
-    keys = {}
+    keys: dict[str, str] = {}
     for name, field in schema.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
             keys |= {f"{name}.{key}": text for key, text in dotted_keys(field.annotation).items()}
