@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fedpriv.data.corpus import gather, text_columns, texts_of, wanted_columns
+from fedpriv.data.corpus import gather, texts_of, wanted_columns
 from fedpriv.data.grids import folded
 from fedpriv.data.rows import Indices
-from fedpriv.data.sources import read_file
+from fedpriv.data.sources import read_file, text_columns
 from fedpriv.data.tokenising import cut_note, tokenise
 from fedpriv.data.writing import Cell
 from fedpriv.errors import FedprivError
@@ -63,7 +63,7 @@ class TrainedModel:
 
     def predict_file(self, path: str | os.PathLike[str], **generating: Any) -> list[Record]:
         """Every row of a table, with its prediction in new columns. No text gives no label."""
-        table = read_file(self.data, Path(path), text_columns(self.data))
+        table = read_file(self.data, Path(path), text_columns(self.data), "--")
         self.notes += table.notes
         predicted = self.predict(texts_of(table, self.data), **generating)
         names = _distinct([*table.names, *predicted[0]])
@@ -76,7 +76,7 @@ class TrainedModel:
     def evaluate(self, path: str | os.PathLike[str], metrics: Sequence[str] = ()) -> Scores:
         """Exact scores on a labelled table. They are no part of any ε, so share them with care."""
         task = self._exported.kind
-        table = read_file(self.data, Path(path), wanted_columns(self.data, task))
+        table = read_file(self.data, Path(path), wanted_columns(self.data, task), "--")
         corpus = gather([table], self.data, self.labels)
         self.notes += corpus.notes
         found = self._predictions(corpus.texts, corpus.labels)

@@ -138,5 +138,7 @@ def test_faults_are_named(classifier, tmp_path):
     (tmp_path / "t.csv").write_text("body,label\nx,007\ny,7\n")
     with pytest.raises(FedprivError, match=r"t\.csv, line 3: the label '7' is not one of"):
         TrainedModel(classifier).evaluate(tmp_path / "t.csv")
-    with pytest.raises(FedprivError, match="neither a finished run nor the model of one"):
+    with pytest.raises(FedprivError, match=r"no column 'note' \(--text\).*--columns"):
+        TrainedModel(classifier, text="note").predict_file(tmp_path / "t.csv")
+    with pytest.raises(FedprivError, match="holds no model from a finished"):
         TrainedModel(tmp_path)

@@ -9,6 +9,7 @@ import numpy as np
 from fedpriv.data.grids import folded
 from fedpriv.data.labels import label_fault, label_numbers, value_key
 from fedpriv.data.rows import NO_LABEL, Indices
+from fedpriv.data.sources import text_columns
 from fedpriv.data.tables import Table
 from fedpriv.errors import FedprivError
 from fedpriv.experiment.settings import Data
@@ -31,10 +32,6 @@ class Corpus:
     # The position of each row's table.
     files: Indices
     notes: list[str]
-
-
-def text_columns(data: Data) -> list[str]:
-    return [data.text] if isinstance(data.text, str) else data.text
 
 
 def wanted_columns(data: Data, task: str, *others: str | None) -> list[str]:
@@ -63,9 +60,14 @@ def gather(
     """
     texts, labels = [], []
     notes: list[str] = []
+    first_with: dict[tuple[str, ...], Table] = {}
     for table in tables:
         notes += table.notes
         own = texts_of(table, data)
+        if len(own) > 1 and (first := first_with.setdefault(tuple(own), table)) is not table:
+            notes.append(
+                f"{table.path} has the texts of {first.path}. A row in both costs ε twice."
+            )
         if "" in own:
             if strict and not any(own):
                 raise FedprivError(f"{table.path} has no text in any row. Check data.text.")

@@ -23,15 +23,21 @@ class Source:
     notes: list[str] = field(default_factory=list)
 
 
-def read_file(data: Data, path: Path, wanted: Sequence[str]) -> Table:
-    return read_table(
-        path,
-        columns=data.columns,
-        encoding=data.encoding,
-        delimiter=data.delimiter,
-        sheet=data.sheet,
-        wanted=wanted,
-    )
+def text_columns(data: Data) -> list[str]:
+    return [data.text] if isinstance(data.text, str) else data.text
+
+
+def read_file(data: Data, path: Path, wanted: Sequence[str], prefix: str = "data.") -> Table:
+    """A fault names the setting that mends it, after `prefix`: data.sheet, or --sheet."""
+    options = data.model_dump(include={"columns", "encoding", "delimiter", "sheet"})
+    try:
+        return read_table(path, wanted=wanted, **options)
+    except FedprivError as error:
+        message = re.sub(f"`({'|'.join(options)})`", rf"{prefix}\1", str(error))
+        named = {data.person: "person", data.label: "label"}
+        for name, key in (named | dict.fromkeys(text_columns(data), "text")).items():
+            message = message.replace(f"no column {name!r}", f"no column {name!r} ({prefix}{key})")
+        raise FedprivError(message) from None
 
 
 def read_source(data: Data, wanted: Sequence[str], *, as_files: bool = False) -> Source:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import warnings
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -200,7 +201,8 @@ def _read_parquet(path: Path) -> Table:
 def _read_workbook(
     path: Path, columns: Sequence[str] | None, sheet: str | None, wanted: Sequence[str]
 ) -> Table:
-    sheets = dict(_sheets(path, sheet))
+    with warnings.catch_warnings(action="ignore"):  # About styles and rules that are not read.
+        sheets = dict(_sheets(path, sheet))
     if sheet is not None and not sheets:
         raise FedprivError(f"{path} has no sheet {sheet!r}. Correct `sheet`, or leave it out.")
     filled = [title for title, lines in sheets.items() if lines]

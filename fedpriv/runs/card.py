@@ -46,6 +46,6 @@ def read_inputs(model: Path) -> dict[str, Any]:
             raise FedprivError(f"{path} has format {stored['format']}. Upgrade fedpriv.")
         return {key: value for key, value in stored["settings"].items() if key in _INPUT_SETTINGS}
     except FileNotFoundError:
-        raise FedprivError(f"{model} is neither a finished run nor the model of one.") from None
+        raise FedprivError(f"{model} holds no model from a finished `fedpriv run`.") from None
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise FedprivError(f"{path} is damaged: {error}.") from error

@@ -169,7 +169,8 @@ def _differing(results: Sequence[Result]) -> list[str]:
 
 def _kind(privacy: dict[str, Any]) -> str:
     if privacy.get("epsilon") is None:
-        return "no privacy, masked" if privacy.get("trust") == "distributed" else "no privacy"
+        others = {"distributed": "no privacy, masked", "two-party": "two-party computation"}
+        return others.get(privacy.get("trust") or "", "no privacy")
     return f"{privacy['unit']}, {privacy['trust']}" + (" (study)" if privacy.get("study") else "")
 
 

@@ -234,6 +234,7 @@ def relabelled(labels):
         (tickets(), {"data.labels": ["a", "A", "b"]}, "cannot be told apart"),
         ([["x", "a", "", ""], ["y", "b", "p", ""]], PERSONS, r"line 2: 'patient_id' \(data.person"),
         ([["", "a", "", ""], ["", "b", "", ""]], {}, "no text in any row"),
+        (tickets(), {"data.text": "body"}, r"no column 'body' \(data.text\).*data.columns"),
         (tickets(), {"data.text": "label"}, "different columns"),
         (tickets(), {"federation.clients": 161}, "only 160 rows"),
         (tickets(), BY_BRANCH | {"federation.clients": 6}, "only 5 values"),
@@ -249,6 +250,8 @@ def test_what_is_wrong_or_ambiguous_is_named(tmp_path, rows, settings, message):
 def test_private_rows_cannot_be_named_as_public_or_be_read_twice(file):
     with pytest.raises(FedprivError, match=r"cannot be data\.source"):
         load(file, {"data.public_test": str(file)})
+    write(file.with_stem("tickets - Copy"), tickets())
+    assert "costs ε twice" in load(file.parent).notes[-1]
     file.with_suffix(".tsv").write_text("text\tlabel\nx\ta\n")
     with pytest.raises(FedprivError, match=r"'tickets\.csv', 'tickets\.tsv'"):
         load(file.parent)

@@ -83,6 +83,15 @@ def test_runs_that_differ_in_a_chosen_setting_are_not_taken_for_seeds(tmp_path):
     ]
 
 
+def test_runs_with_no_epsilon_at_all_are_compared_as_levels(tmp_path):
+    runs = [
+        example_result(tmp_path / tune, accuracy=score, epsilon=None, chosen={"model.tune": tune})
+        for tune, score in (("full", 0.9), ("head", 0.8))
+    ]
+    Comparison(runs).save(tmp_path / "all.html")
+    assert [line.get_ydata()[0] for line in Comparison(runs).plot().axes[0].lines] == [0.9, 0.8]
+
+
 def test_a_comparison_says_what_private_runs_cost_together(tmp_path):
     plain, *private = example_grid(tmp_path / "real", study=False)
     assert "together they cost ε = 36, δ = 8e-05" in Comparison(private).cost
