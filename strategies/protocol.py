@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Annotated, Literal, TypeVar
 
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, RecordDict
+from flwr.app import ConfigRecord, Message, MessageType, RecordDict
 from numpy.typing import NDArray
 from pydantic import Field, ValidationError
 
@@ -105,8 +105,8 @@ def read_instruction(content: RecordDict) -> Instruction:
 def request_digest(content: RecordDict) -> bytes:
     """Covers all that members must agree on, so masks cancel only if they were told the same."""
     pieces = [_text(content, "job").encode(), _text(content, "request").encode()]
-    for name, array in content.array_records.get(ARRAYS, ArrayRecord()).items():
-        pieces += [name.encode(), array.data]
+    for record in content.array_records.values():
+        pieces += [piece for name, array in record.items() for piece in (name.encode(), array.data)]
     return hashlib.sha256(b"".join(hashlib.sha256(piece).digest() for piece in pieces)).digest()
 
 

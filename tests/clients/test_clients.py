@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from flwr.app import Message, RecordDict
+from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.client import NumPyClient
 from flwr.serverapp import strategy as stock
 from safetensors.numpy import load_file
@@ -19,7 +19,7 @@ from fedpriv.privacy.plan import plan_with_defaults
 from fedpriv.runs.checkpoint import load_checkpoint
 from fedpriv.strategies.coordinator import Coordinator
 from fedpriv.strategies.layout import to_record
-from fedpriv.strategies.protocol import Job
+from fedpriv.strategies.protocol import Job, request_digest
 from fedpriv.training.tasks import load_task
 from tests.strategies.plain import PlainGrid, record, values
 from tests.tiny_models import save_tiny
@@ -126,3 +126,10 @@ def test_the_albert_job_gives_the_weights_of_stock_flower_with_a_plain_client(tm
     for name in (name for name in start if not name.endswith("key.bias")):
         np.testing.assert_allclose(ours[name], theirs[name], atol=2e-5, err_msg=name)
     assert max(np.abs(ours[name] - start[name]).max() for name in start) > 2e-3
+
+
+@pytest.mark.parametrize("key", ["arrays", "another name"])
+def test_masks_are_bound_to_the_model_under_any_name(key):
+    request = ConfigRecord({"job": "{}", "request": "{}"})
+    one, other = (RecordDict({key: record(w=[value]), "fedpriv": request}) for value in (0.0, 1.0))
+    assert request_digest(one) != request_digest(other)
