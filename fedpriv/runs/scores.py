@@ -13,20 +13,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedpriv.data.rows import Indices
+from fedpriv.runs import confusion
+from fedpriv.runs.confusion import Floats, Interval
 from fedpriv.runs.metrics import named_metrics
-
-Floats = NDArray[np.floating[Any]]
-Interval = tuple[float, float]
 
 # In private sums a row's loss for each target counts as at most this. Guessing evenly among
 # 160,000 tokens costs as much.
 LOSS_CAP = 12.0
 
-_Z = 1.959964  # Intervals hold the truth 95 times in 100.
 _MOMENTS = 3
 _TOTAL_SCALE = 3 / 7
-_SHARES = np.linspace(0, 1, 2001)
-_LARGEST_MATRIX_KEPT = 30
 
 
 @dataclass(frozen=True)
@@ -46,7 +42,7 @@ class Scores:
 
 
 def sums_size(classes: int) -> int:
-    return max(classes, 1) ** 2 + 2 + _MOMENTS
+    return confusion.size(classes) + 2 + _MOMENTS
 
 
 def score_sums(
@@ -65,17 +61,17 @@ def score_sums(
     """
     loss, weights = np.asarray(loss, np.float64), np.asarray(targets, np.float64)
     usable = np.isfinite(weights) & (weights > 0)
-    cells = np.zeros(len(loss), np.int64)
+    predicted = np.zeros(len(loss), np.int64)
     if probabilities is None:
-        classes = 0
+        classes, labels = 0, predicted
     elif len(loss):
         usable &= (labels >= 0) & (labels < classes)
-        cells = labels * classes + probabilities.argmax(axis=1)
+        predicted = probabilities.argmax(axis=1)
         if private:
             usable &= np.isfinite(probabilities).all(axis=1)
     if private:
         usable &= ~np.isnan(loss)
-    loss, weights, cells = loss[usable], weights[usable], cells[usable]
+    loss, weights = loss[usable], weights[usable]
     mean_loss = loss / weights
     if private:
         owners = np.unique(units[usable], return_inverse=True)[1]
@@ -84,7 +80,7 @@ def score_sums(
     else:
         moments = [float(loss @ loss), float(loss @ weights), float(weights @ weights)]
     cell_scale, loss_scale = _scales(classes)
-    counts = cell_scale * np.bincount(cells, weights, max(classes, 1) ** 2)
+    counts = cell_scale * confusion.cells(labels[usable], predicted[usable], weights, classes)
     centred = loss_scale * weights @ (2 * mean_loss / LOSS_CAP - 1)
     return np.concatenate([counts, [_TOTAL_SCALE * weights.sum(), centred], moments])
 
@@ -101,19 +97,19 @@ def scores_from(
     counts = np.asarray(sums[: -_MOMENTS - 2], np.float64) / cell_scale
     counted, centred, *moments = map(float, sums[-_MOMENTS - 2 :])
     # Blanks are missing from the total, so it is estimated: from its own sum and from the cells.
-    precisions = [_TOTAL_SCALE**2, cell_scale**2 / counts.size]
-    total = float(np.average([counted / _TOTAL_SCALE, counts.sum()], weights=precisions))
+    in_cells, cells_of_noise = confusion.total(counts, classes)
+    precisions = [_TOTAL_SCALE**2, cell_scale**2 / cells_of_noise]
+    total = float(np.average([counted / _TOTAL_SCALE, in_cells], weights=precisions))
     total_variance = noise_std**2 / sum(precisions)
     if noise_std:
         total = max(min(total, units or math.inf), 1.0)
-        counts += (total - counts.sum()) / counts.size
     if not total > 0:
         return Scores({})
 
     scores = Scores({})
     if classes:
-        matrix = counts.reshape(classes, classes)
-        scores = _class_scores(matrix, labels, (noise_std / cell_scale) ** 2, total_variance)
+        cell_variance = (noise_std / cell_scale) ** 2
+        scores = Scores(*confusion.scores(counts, labels, total, cell_variance, total_variance))
     centred /= loss_scale * total
     loss = LOSS_CAP * (1 + centred) / 2
     if math.isfinite(loss):
@@ -126,8 +122,9 @@ def scores_from(
             sampling = max(loss, 0) * (LOSS_CAP - loss) / total
             from_noise = (noise_std / loss_scale) ** 2 + centred**2 * total_variance
             variance = sampling + from_noise * (LOSS_CAP / 2 / total) ** 2
-        margin = _Z * math.sqrt(variance)
-        low, loss, high = max(loss - margin, 0.0), max(loss, 0.0), max(loss, 0.0) + margin
+        margin = confusion.Z * math.sqrt(variance)
+        loss = max(loss, 0.0)
+        low, high = max(loss - margin, 0.0), min(loss + margin, LOSS_CAP if noise_std else math.inf)
         scores.metrics["loss"], scores.intervals["loss"] = loss, (low, high)
         if not classes:
             low, value, high = (math.exp(min(x, 700)) for x in (low, loss, high))
@@ -157,56 +154,3 @@ def public_scores(
 def _scales(classes: int) -> tuple[float, float]:
     """Of a cell and of the loss. With the total's they make a norm of 1: 6² + 2² + 3² = 7²."""
     return (6 / 7, 2 / 7) if classes else (2 / 7, 6 / 7)
-
-
-def _class_scores(
-    matrix: Floats, labels: Sequence[str], cell_variance: float, total_variance: float
-) -> Scores:
-    size, total = len(labels), matrix.sum()
-    hits, true, predicted = matrix.diagonal(), matrix.sum(axis=1), matrix.sum(axis=0)
-    # The noise in "part less share times whole", where the whole is the total or some cells.
-    of_total = cell_variance * (size - 1) + total_variance * (_SHARES - 1 / size) ** 2
-    of_line, of_cross = (
-        cell_variance * ((1 - _SHARES) ** 2 + others * _SHARES**2)
-        for others in (size - 1, 2 * size - 2)
-    )
-    accuracy, baseline = _shares(np.array([hits.sum(), true.max()]), np.full(2, total), of_total)
-    precision, recall = _shares(hits, predicted, of_line), _shares(hits, true, of_line)
-    overlap = _shares(hits, true + predicted - hits, of_cross)
-    f1 = 2 * overlap / (1 + overlap)
-
-    seen = f1 if cell_variance else f1[true + predicted > 0.5 / total]
-    # A cell bears on two classes at most, so the variance of a sum is at most twice the sum.
-    _, below, above = np.sqrt(2 * ((seen - seen[:, :1]) ** 2).sum(axis=0)) / len(seen)
-    macro_f1 = (seen[:, 0].mean() + np.array([0, -below, above])).clip(0, 1)
-
-    overall = {"accuracy": accuracy, "majority_baseline": baseline, "macro_f1": macro_f1}
-    by_class = {"precision": precision, "recall": recall, "f1": f1}
-    return Scores(
-        {name: float(row[0]) for name, row in overall.items()},
-        {name: (float(row[1]), float(row[2])) for name, row in overall.items()},
-        [
-            {"label": label, "share": float(np.clip(true[i] / total, 0, 1))}
-            | {name: float(rows[i, 0]) for name, rows in by_class.items()}
-            | {f"{name}_interval": rows[i, 1:].tolist() for name, rows in by_class.items()}
-            for i, label in enumerate(labels)
-        ],
-        matrix.round(1).tolist() if size <= _LARGEST_MATRIX_KEPT else None,
-    )
-
-
-def _shares(parts: Floats, wholes: Floats, noise_variance: Floats) -> NDArray[np.float64]:
-    """Each part's share of its whole, as rows of (estimate, low, high).
-
-    The interval holds each of `_SHARES` that the counts do not contradict, given binomial
-    sampling and the noise (Fieller's method; with no noise, Wilson's).
-    """
-    # A count that noise has made impossible must not pass for a sure 0 or 1.
-    wholes = wholes.clip(0)
-    parts = parts.clip(0, wholes)
-    variance = _SHARES * (1 - _SHARES) * wholes[:, None] + noise_variance
-    fits = (parts[:, None] - _SHARES * wholes[:, None]) ** 2 <= _Z**2 * variance + 1e-18
-    estimate = np.divide(parts, wholes, out=np.zeros(len(parts)), where=wholes > 1e-9)
-    low = np.minimum(np.where(fits, _SHARES, 1).min(axis=1), estimate)
-    high = np.maximum(np.where(fits, _SHARES, 0).max(axis=1), estimate)
-    return np.stack([estimate, low, high], axis=1)

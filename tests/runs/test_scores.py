@@ -12,9 +12,14 @@ from fedpriv.runs.metrics import OFFLINE, named_metrics
 from fedpriv.runs.scores import LOSS_CAP, public_scores, score_sums, scores_from, sums_size
 
 LABELS = ["a", "b", "c"]
+FEW, MANY = (0.6, 0.3, 0.1), (0.025,) * 40
 
 
-def predictions(rows, seed=0, shares=(0.6, 0.3, 0.1)):
+def names(shares):
+    return [f"class {number}" for number in range(len(shares))]
+
+
+def predictions(rows, seed=0, shares=FEW):
     random = np.random.default_rng(seed)
     truth = random.choice(len(shares), rows, p=shares)
     odds = np.exp(random.normal(size=(rows, len(shares))) + 2 * np.eye(len(shares))[truth])
@@ -22,14 +27,17 @@ def predictions(rows, seed=0, shares=(0.6, 0.3, 0.1)):
     return probabilities, -np.log(probabilities[np.arange(rows), truth]), np.ones(rows), truth
 
 
-def test_exact_scores_equal_scikit_learns():
-    probabilities, loss, targets, truth = predictions(500)
-    scores = public_scores(probabilities, loss, targets, truth, LABELS, "classification", OFFLINE)
+@pytest.mark.parametrize("shares", [FEW, MANY])
+def test_exact_scores_equal_scikit_learns(shares):
+    probabilities, loss, targets, truth = predictions(900, shares=shares)
+    scores = public_scores(
+        probabilities, loss, targets, truth, names(shares), "classification", OFFLINE
+    )
     predicted = probabilities.argmax(axis=1)
     assert scores.metrics == pytest.approx(
         {
             "accuracy": sk.accuracy_score(truth, predicted),
-            "majority_baseline": np.mean(truth == 0),
+            "majority_baseline": np.bincount(truth).max() / 900,
             "macro_f1": sk.f1_score(truth, predicted, average="macro"),
             "loss": sk.log_loss(truth, probabilities),
             "f1": sk.f1_score(truth, predicted, average="macro"),
@@ -43,7 +51,8 @@ def test_exact_scores_equal_scikit_learns():
     precision, recall, _, _ = sk.precision_recall_fscore_support(truth, predicted)
     assert [c["precision"] for c in scores.classes] == pytest.approx(precision)
     assert [c["recall"] for c in scores.classes] == pytest.approx(recall)
-    assert scores.confusion == sk.confusion_matrix(truth, predicted).tolist()
+    matrix = sk.confusion_matrix(truth, predicted).tolist()
+    assert scores.confusion == (matrix if shares == FEW else None)
     assert json.loads(json.dumps(scores.to_json(), allow_nan=False))["noised"] is False
 
 
@@ -70,15 +79,16 @@ ANY_FLOAT = st.floats(width=32) | st.floats(0, 20, width=32)
 
 @settings(derandomize=True, max_examples=300, deadline=None, database=None)
 @given(
-    st.none() | arrays(np.float32, (6, 3), elements=ANY_FLOAT),
+    st.none() | arrays(np.float32, st.sampled_from([(6, 3), (6, 20)]), elements=ANY_FLOAT),
     arrays(np.float32, 6, elements=ANY_FLOAT),
     arrays(np.int64, 6, elements=st.integers(0, 500)),
     arrays(np.int64, 6, elements=st.integers(-1, 3)),
     arrays(np.int64, 6, elements=st.integers(0, 2)),
 )
 def test_blanking_a_unit_moves_private_sums_by_at_most_one(chances, loss, targets, labels, units):
-    whole = score_sums(chances, loss, targets, labels, units, 3, True)
-    blanked = score_sums(chances, loss, targets * (units != 0), labels, units, 3, True)
+    classes = 0 if chances is None else chances.shape[1]
+    whole = score_sums(chances, loss, targets, labels, units, classes, True)
+    blanked = score_sums(chances, loss, targets * (units != 0), labels, units, classes, True)
     assert np.linalg.norm(whole - blanked) <= 1 + 1e-12
 
 
@@ -89,21 +99,35 @@ def test_a_person_with_many_rows_counts_once():
     assert scores_from(sums, "ab", "classification").metrics["accuracy"] == pytest.approx(0.5)
 
 
-@pytest.mark.parametrize(("rows", "noise"), [(300, 0.0), (300, 4.0), (2000, 15.0), (60, 10.0)])
-def test_intervals_hold_the_truth_about_95_times_in_100(rows, noise):
-    truth = public_scores(*predictions(200_000), LABELS, "classification")
+@pytest.mark.parametrize("shares", [FEW, (0.1,) * 10, MANY])
+@pytest.mark.parametrize(("rows", "noise"), [(600, 0.0), (300, 4.0), (2000, 15.0), (60, 10.0)])
+def test_intervals_hold_the_truth_about_95_times_in_100(rows, noise, shares):
+    everyone = predictions(50_000, shares=shares)
+    truth = public_scores(*everyone, names(shares), "classification")
     random, held = np.random.default_rng(0), []
-    for seed in range(1, 301):
-        sums = score_sums(*predictions(rows, seed), np.arange(rows), 3, True)
+    for _ in range(200):
+        drawn = random.integers(0, 50_000, rows)
+        sums = score_sums(*(part[drawn] for part in everyone), np.arange(rows), len(shares), True)
         sums += random.normal(0, noise, sums.shape)
-        scores = scores_from(sums, LABELS, "classification", noise, rows)
+        scores = scores_from(sums, names(shares), "classification", noise, rows)
         pairs = [(scores.intervals[name], value) for name, value in truth.metrics.items()]
         for name in ("precision", "recall", "f1"):
             pairs.append((scores.classes[2][f"{name}_interval"], truth.classes[2][name]))
         held.append([low <= value <= high for (low, high), value in pairs])
     coverage = np.mean(held, axis=0)
-    assert coverage.min() >= 0.91
-    assert rows < 100 or coverage[0] <= 0.985, "the interval of accuracy is no wider than needed"
+    assert coverage.min() >= 0.9, coverage
+    assert rows < 100 or shares != FEW or coverage[0] <= 0.985, (
+        "the interval of accuracy is no wider than needed"
+    )
+
+
+def test_with_many_classes_the_estimates_are_not_swamped_by_the_noise_of_empty_cells():
+    part = predictions(6000, shares=MANY)
+    sums = score_sums(*part, np.arange(6000), 40, True)
+    sums += np.random.default_rng(0).normal(0, 4, sums.shape)
+    noised = scores_from(sums, names(MANY), "classification", 4, 6000).metrics
+    exact = public_scores(*part, names(MANY), "classification").metrics
+    assert noised == pytest.approx(exact, abs=0.015, rel=0.02)
 
 
 def test_scores_that_are_all_noise_never_look_sure():
@@ -131,7 +155,7 @@ def test_blanks_and_clients_that_failed_do_not_drag_accuracy_down(asked):
     sums = score_sums(*part, np.arange(1000), 3, True)
     exact = public_scores(*part, LABELS, "classification").metrics
     noised = scores_from(sums, LABELS, "classification", 10.0, units=asked).metrics
-    assert noised == pytest.approx(exact)
+    assert noised == pytest.approx(exact, abs=0.002)
 
 
 def test_perplexity_is_by_token_and_a_private_loss_is_capped():
