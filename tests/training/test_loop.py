@@ -163,7 +163,7 @@ def test_an_empty_draw_is_a_step_of_pure_noise_on_every_coordinate(tmp_path):
 
 @pytest.mark.parametrize("first", [0.1, 10])
 def test_an_adaptive_bound_moves_toward_the_quantile(tmp_path, first):
-    task, rows = tiny_task(tmp_path, "bert"), random_rows(40)
+    task, rows = tiny_task(tmp_path, "gpt2", "causal-lm"), random_rows(40)
     median = float(unit_gradients(task.module, rows).norm(dim=1).median())
     adaptive = AdaptiveBound(learning_rate=0.5)
     member = private_member(task, rows, first * median, steps=14, adaptive=adaptive)
