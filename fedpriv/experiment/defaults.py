@@ -17,12 +17,13 @@ LANGUAGE_MODEL = "distilgpt2"
 DEFAULT_EPSILON = 3.0
 
 LARGEST_COHORT = 1000  # Of clients in a round of DP-FedAvg, to bound its time.
+PLAIN_STEPS = 200  # That a transformer takes one after another, in a run without noise.
 LEAST_MULTIPLIER = 0.6  # However rare a draw, ε needs about this much noise.
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """The constants of one way of tuning."""
+class Constants:
+    """Those of one way of tuning."""
 
     drift: float
     """The standard deviation that a whole run's noise leaves in each weight."""
@@ -30,14 +31,14 @@ class Recipe:
     """How far a step may go, however little noise there is."""
     clip_norm: float
     momentum: float
-    plain_rate: float
-    """The learning rate of a run without noise."""
+    adam_rate: float
+    """AdamW's learning rate where steps are not noised."""
 
 
-RECIPES = {
-    "head": Recipe(drift=0.6, longest_step=160.0, clip_norm=0.3, momentum=0.0, plain_rate=8.0),
-    "lora": Recipe(drift=0.03, longest_step=4.0, clip_norm=0.1, momentum=0.8, plain_rate=1e-3),
-    "full": Recipe(drift=0.001, longest_step=0.5, clip_norm=0.1, momentum=0.8, plain_rate=5e-5),
+CONSTANTS = {
+    "head": Constants(drift=0.6, longest_step=160.0, clip_norm=0.3, momentum=0.0, adam_rate=0.08),
+    "lora": Constants(drift=0.03, longest_step=4.0, clip_norm=0.1, momentum=0.8, adam_rate=1e-3),
+    "full": Constants(drift=0.005, longest_step=1.0, clip_norm=0.1, momentum=0.8, adam_rate=5e-5),
 }
 
 
@@ -92,7 +93,7 @@ def _dpsgd_work(experiment: Experiment, facts: Facts) -> dict[str, Any]:
         rounds, rate = _head_rounds(noise), 1.0
     else:
         # A row costs a pass through the model each time it is drawn, so the passes are few.
-        passes = min(max(100_000 / units, 1.0), 3.0)
+        passes = min(max(100_000 / units, 1.0), 2.0)
         rounds = int(min(max(0.02 / noise, 30), 150))
         rate = min(passes / (federation.rounds or rounds), 1.0)
     # FedProx acts between a round's steps, and other strategies expect models that have moved.
@@ -107,31 +108,32 @@ def _dpsgd_work(experiment: Experiment, facts: Facts) -> dict[str, Any]:
 
 def _dpsgd_steps(experiment: Experiment, facts: Facts) -> dict[str, Any]:
     federation, training = experiment.federation, experiment.training
-    recipe, units = RECIPES[chosen(experiment.model.tune)], facts.train_units
+    constants, units = CONSTANTS[chosen(experiment.model.tune)], facts.train_units
     rate = training.sample_rate or min(chosen(training.batch_size) * facts.clients / units, 1.0)
     local_steps = training.local_steps or chosen(training.local_epochs) * math.ceil(1 / rate)
     steps = chosen(federation.rounds) * local_steps
     multiplier = _step_multiplier(experiment, units, rate, steps)
     noise = multiplier * _noise_copies(experiment, facts) / (rate * units)
-    length = _step_length(recipe, noise, steps, units)
+    length = _step_length(constants, noise, steps, units)
 
-    # A rate that the user gives is plain SGD's, and a client forgets its momentum every round.
+    # Momentum would multiply a rate that the user gives, and a client forgets it every round.
     at_server = local_steps == 1 and federation.strategy == "fedavg"
-    momentum = recipe.momentum if at_server and training.learning_rate is None else 0.0
+    momentum = constants.momentum if at_server and training.learning_rate is None else 0.0
     momentum = momentum if training.momentum is None else training.momentum
-    clip_norm = experiment.privacy.clip_norm or _within_limits(experiment, recipe.clip_norm)
-    if training.optimizer == "adamw":
+    clip_norm = experiment.privacy.clip_norm or _within_limits(experiment, constants.clip_norm)
+    optimizer = _private_optimizer(experiment)
+    if optimizer == "adamw":
         # Adam moves each weight by about its rate in every step, whatever the bound.
         learning_rate = length * noise / 2
     else:
         learning_rate = length * (1 - momentum) / clip_norm
     return {
-        "training.optimizer": "sgd",
+        "training.optimizer": optimizer,
         "training.learning_rate": _rounded(learning_rate * _server_damping(experiment)),
         "training.momentum": momentum,
         "training.average_last": 0.25,
         "privacy.clip_norm": clip_norm,
-        "federation.server_learning_rate": _adam_rate(experiment, recipe),
+        "federation.server_learning_rate": _adam_rate(experiment, constants),
     }
 
 
@@ -153,51 +155,72 @@ def _client_work(experiment: Experiment, facts: Facts) -> dict[str, Any]:
 
 def _client_steps(experiment: Experiment, facts: Facts) -> dict[str, Any]:
     federation, training = experiment.federation, experiment.training
-    recipe, rounds = RECIPES[chosen(experiment.model.tune)], chosen(federation.rounds)
+    constants, rounds = CONSTANTS[chosen(experiment.model.tune)], chosen(federation.rounds)
     cohort = min(federation.clients_per_round or facts.clients, facts.clients)
     # Under masks the server sees who is in a round, so choosing few saves no noise.
     rate = cohort / facts.clients if experiment.privacy.trust == "central" else 1.0
     noise = _step_multiplier(experiment, facts.clients, rate, rounds) / cohort
     # A client's rows partly cancel, so more of its clipped update is signal than of a row's.
-    length = _step_length(recipe, 1.5 * noise, rounds, 10 * facts.clients)
+    length = _step_length(constants, 1.5 * noise, rounds, 10 * facts.clients)
     length *= _server_damping(experiment)
     clip_norm = experiment.privacy.clip_norm or _within_limits(experiment, _rounded(length))
     defaults = {
         "training.average_last": 0.25,
         "privacy.clip_norm": clip_norm,
-        "federation.server_learning_rate": _adam_rate(experiment, recipe),
+        "federation.server_learning_rate": _adam_rate(experiment, constants),
     }
-    if training.local_steps != 1 or training.optimizer == "adamw":
+    if training.local_steps != 1 or _private_optimizer(experiment) == "adamw":
         return _plain_steps(experiment, facts) | {"training.schedule": "constant"} | defaults
     # So long a step that nearly every update is clipped, and the bound sets the pace.
-    learning_rate = _rounded(4 * min(length, clip_norm) / recipe.clip_norm)
+    learning_rate = _rounded(4 * min(length, clip_norm) / constants.clip_norm)
     return defaults | {"training.optimizer": "sgd", "training.learning_rate": learning_rate}
 
 
 def _plain_work(experiment: Experiment, facts: Facts) -> dict[str, Any]:
-    is_head = experiment.model.tune == "head"
+    if experiment.model.tune == "head":
+        return {"federation.rounds": 50, "training.batch_size": 32, "training.local_epochs": 1}
+    batch_size = experiment.training.batch_size or 16
+    steps = experiment.training.local_steps or facts.train_units / facts.clients / batch_size
     return {
-        "federation.rounds": 50 if is_head else 5,
-        "training.batch_size": 32 if is_head else 16,
+        "federation.rounds": min(max(math.ceil(PLAIN_STEPS / steps), 3), 50),
+        "training.batch_size": batch_size,
         "training.local_epochs": 1,
     }
 
 
 def _plain_steps(experiment: Experiment, facts: Facts) -> dict[str, Any]:
     training, is_head = experiment.training, experiment.model.tune == "head"
-    recipe = RECIPES[chosen(experiment.model.tune)]
+    constants = CONSTANTS[chosen(experiment.model.tune)]
     optimizer = training.optimizer or ("sgd" if is_head or training.momentum else "adamw")
-    learning_rate = recipe.plain_rate
+    learning_rate = constants.adam_rate
     if optimizer == "sgd":
-        learning_rate *= (1 - (training.momentum or 0.0)) * (1 if is_head else 100)
-    elif is_head:
-        learning_rate /= 100
+        learning_rate *= 100
+        if is_head and not experiment.privacy.is_private:
+            learning_rate = _plain_head_rate(experiment, facts)
+        learning_rate *= 1 - (training.momentum or 0.0)
     return {
         "training.optimizer": optimizer,
         "training.learning_rate": _rounded(learning_rate),
         "training.average_last": 0.25 if is_head else 0.0,
-        "federation.server_learning_rate": _adam_rate(experiment, recipe),
+        "federation.server_learning_rate": _adam_rate(experiment, constants),
     }
+
+
+def _plain_head_rate(experiment: Experiment, facts: Facts) -> float:
+    """Rate times steps near the number of rows: stopping there regularises as a ridge would."""
+    training, rows = experiment.training, facts.train_units
+    in_an_epoch = max(rows / facts.clients / chosen(training.batch_size), 1)
+    steps = training.local_steps or chosen(training.local_epochs) * in_an_epoch
+    rate = 1.25 * rows / (chosen(experiment.federation.rounds) * steps)
+    return min(max(rate, 1.0), 40.0)
+
+
+def _private_optimizer(experiment: Experiment) -> str:
+    """Whoever gives a transformer a learning rate, and no more, means one of AdamW's size."""
+    training = experiment.training
+    rate_alone = training.learning_rate is not None and training.momentum is None
+    usual = "adamw" if rate_alone and experiment.model.tune != "head" else "sgd"
+    return training.optimizer or usual
 
 
 def _whole_budget_multiplier(experiment: Experiment, units: int) -> float:
@@ -226,15 +249,15 @@ def _noise_copies(experiment: Experiment, facts: Facts) -> float:
     return math.sqrt(copies) * facts.clients / asked
 
 
-def _step_length(recipe: Recipe, noise: float, steps: int, rows: int) -> float:
+def _step_length(constants: Constants, noise: float, steps: int, rows: int) -> float:
     """For a gradient of length one with `noise` in each entry. Few rows limit it as noise does."""
-    distance = recipe.drift / math.hypot(noise / math.sqrt(steps), 1 / rows)
-    return min(distance / steps, recipe.longest_step)
+    distance = constants.drift / math.hypot(noise / math.sqrt(steps), 1 / rows)
+    return min(distance / steps, constants.longest_step)
 
 
 def _head_rounds(noise: float) -> int:
     """More rounds help only where the noise allows more than thirty of the longest steps."""
-    head = RECIPES["head"]
+    head = CONSTANTS["head"]
     return int(min(max(head.drift / noise / head.longest_step, 30), 60))
 
 
@@ -253,10 +276,10 @@ def _server_damping(experiment: Experiment) -> float:
     return (1 - momentum) / (federation.server_learning_rate or 1.0)
 
 
-def _adam_rate(experiment: Experiment, recipe: Recipe) -> float | None:
+def _adam_rate(experiment: Experiment, constants: Constants) -> float | None:
     if experiment.federation.strategy != "fedadam":
         return None
-    return _rounded(recipe.drift / math.sqrt(chosen(experiment.federation.rounds)))
+    return _rounded(constants.drift / math.sqrt(chosen(experiment.federation.rounds)))
 
 
 def _within_limits(experiment: Experiment, clip_norm: float) -> float:

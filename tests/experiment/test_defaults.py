@@ -5,7 +5,7 @@ import pytest
 from dp_accounting import get_sigma_gaussian
 
 import fedpriv
-from fedpriv.experiment.defaults import RECIPES, with_defaults
+from fedpriv.experiment.defaults import CONSTANTS, with_defaults
 from fedpriv.experiment.facts import Facts
 from fedpriv.experiment.files import experiment_from, experiment_toml, load_experiment
 from fedpriv.privacy.plan import make_plan
@@ -64,7 +64,7 @@ def test_every_job_gets_settings_that_load_again_to_the_same_plan(
 )
 def test_the_rate_lets_the_calibrated_noise_move_a_weight_by_the_set_drift(settings):
     plan = planned(**settings)
-    assert drift(plan) == pytest.approx(RECIPES[plan.experiment.model.tune].drift, rel=0.25)
+    assert drift(plan) == pytest.approx(CONSTANTS[plan.experiment.model.tune].drift, rel=0.25)
 
 
 def test_the_heads_rate_is_the_formula_in_the_manual():
@@ -76,9 +76,16 @@ def test_the_heads_rate_is_the_formula_in_the_manual():
 
 def test_the_users_settings_stand_and_their_rate_gets_no_momentum():
     given = {"federation.rounds": 7, "training.learning_rate": 0.123, "privacy.clip_norm": 4.0}
-    settings = planned(model__tune="lora", **given).experiment.settings()
+    settings = planned(model__tune="lora", training__optimizer="sgd", **given).experiment.settings()
     assert settings.items() >= given.items()
     assert settings["training.momentum"] == 0
+
+
+@pytest.mark.parametrize("unit", ["record", "client", "none"])
+def test_a_rate_given_alone_is_adamws_for_a_transformer_and_sgds_for_a_head(unit):
+    given = {"privacy.unit": unit, "privacy.trust": "distributed", "training.learning_rate": 1e-3}
+    plans = (planned(model__tune=tune, **given) for tune in ("lora", "full", "head"))
+    assert [plan.experiment.training.optimizer for plan in plans] == ["adamw", "adamw", "sgd"]
 
 
 def test_a_clients_number_of_rows_changes_nothing_where_it_is_secret():
