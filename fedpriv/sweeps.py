@@ -92,7 +92,7 @@ class _ProgressOfMany(Progress):
         self._said: set[str] = set()
 
     def note(self, text: str) -> None:
-        if text not in self._said:
+        if text not in self._said or text.startswith("round "):
             self._said.add(text)
             super().note(text)
 

@@ -86,7 +86,7 @@ def gather(
     if data.person is not None and with_persons:
         known, names = numbered(tables[:with_persons], data.person, "data.person", notes, strict)
         persons[: len(known)] = known
-        for row in np.flatnonzero(known == names.index("")) if "" in names else ():
+        for row in np.flatnonzero(known == names.index("")).tolist() if "" in names else ():
             texts[row] = ""
     files = np.repeat(np.arange(len(tables)), [len(table) for table in tables])
     return Corpus(tuple(classes), texts, np.concatenate(labels), persons, files, notes)

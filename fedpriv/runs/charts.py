@@ -40,6 +40,8 @@ class Curve:
     x: Sequence[float]
     y: Sequence[float]
     spread: Sequence[float] | None = None
+    # Pale upright bands, each as (x, low, high).
+    bands: Sequence[tuple[float, float, float]] = ()
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,8 @@ def _draw(chart: Chart, axes: Axes) -> None:
         marker = _MARKERS[number % len(_MARKERS)] if len(curve.x) <= 12 else ""
         style: dict[str, Any] = {"color": colour, "marker": marker, "markersize": 4, "capsize": 3}
         drawn.append(axes.errorbar(curve.x, curve.y, curve.spread, **style))
+        for band in curve.bands:
+            axes.vlines(*band, color=colour, alpha=0.2, linewidth=7)
     axes.set_title(chart.title, loc="left", fontweight="bold")
     axes.set(xlabel=chart.x_title, ylabel=chart.y_title)
     names = [textwrap.fill(curve.name, 48) for curve in chart.curves]

@@ -42,6 +42,14 @@ class Group:
         mean = statistics.fmean(values) if values else None
         return mean, statistics.stdev(values) if len(values) > 1 else None
 
+    def noised_interval(self, metric: str) -> tuple[float, float] | None:
+        """A lone run has no spread to show how far noise may have moved its score."""
+        scores = self.results[0].details.get("scores", {})
+        if len(self.results) > 1 or not scores.get("noised") or metric not in scores["intervals"]:
+            return None
+        low, high = scores["intervals"][metric]
+        return low, high
+
     def setting(self, key: str) -> str:
         return " / ".join(_values(self.results, key))
 
@@ -129,16 +137,18 @@ class Comparison:
     def _chart(self) -> "Chart":
         from fedpriv.runs.charts import Chart, Curve
 
-        points: dict[str, list[tuple[float | None, float, float]]] = {}
+        members: dict[str, list[Group]] = {}
         for group in self.groups:
-            mean, spread = group.score(self.metric)
-            if mean is not None:
-                points.setdefault(group.curve, []).append((group.epsilon, mean, spread or 0.0))
+            if group.score(self.metric)[0] is not None:
+                members.setdefault(group.curve, []).append(group)
         curves = []
-        for name, found in points.items():
-            epsilons, means, spreads = zip(*found, strict=True)
-            x = [epsilon for epsilon in epsilons if epsilon is not None]
-            curves.append(Curve(name, x, means, spreads if any(spreads) else None))
+        for name, groups in members.items():
+            scores = [group.score(self.metric) for group in groups]
+            means, spreads = ([value or 0.0 for value in own] for own in zip(*scores, strict=True))
+            x = [group.epsilon for group in groups if group.epsilon is not None]
+            intervals = (group.noised_interval(self.metric) for group in groups)
+            bands = [(at, *ends) for at, ends in zip(x, intervals, strict=False) if ends]
+            curves.append(Curve(name, x, means, spreads if any(spreads) else None, bands))
         return Chart(
             f"{title_of(self.metric)} against ε", "ε (smaller is more private)", curves, True
         )

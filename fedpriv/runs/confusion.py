@@ -117,4 +117,4 @@ def _largest_share(true: Floats, rows: float, variance: float, rows_variance: fl
 def _exact_mean(f1: Floats) -> Floats:
     """A row bears on two classes at most, so the variance of a sum is at most twice the sum."""
     _, below, above = np.sqrt(2 * ((f1 - f1[:, :1]) ** 2).sum(axis=0)) / len(f1)
-    return np.clip(f1[:, 0].mean() + np.array([0, -below, above]), 0, 1).astype(float)
+    return np.asarray(f1[:, 0].mean() + np.array([0, -below, above]), np.float64).clip(0, 1)

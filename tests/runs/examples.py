@@ -38,7 +38,8 @@ def example_result(folder, *, accuracy=None, epsilon=3.0, study=True, chosen=Non
         history=history,
         statement=["Each row of <u>tickets</u> is protected."],
         settings={"model.name": "tiny", "model.tune": "lora", **given, **(defaults or {})},
-        details={"scores": scores.to_json()} | ({"partition": partition} if study else {}),
+        details={"scores": scores.to_json() | {"noised": not study}}
+        | ({"partition": partition} if study else {}),
         given=list(given),
     )
     result.save()

@@ -83,6 +83,14 @@ def test_runs_that_differ_in_a_chosen_setting_are_not_taken_for_seeds(tmp_path):
     ]
 
 
+def test_a_lone_noised_score_is_drawn_with_its_interval(tmp_path):
+    result = example_result(tmp_path / "run", study=False)
+    low, high = result.details["scores"]["intervals"]["accuracy"]
+    (band,) = Comparison([result]).plot().axes[0].collections
+    assert band.get_segments()[0].tolist() == [[3, low], [3, high]]
+    assert f"{low:.3f} to {high:.3f}" in Comparison([result])._repr_html_()
+
+
 def test_runs_with_no_epsilon_at_all_are_compared_as_levels(tmp_path):
     runs = [
         example_result(tmp_path / tune, accuracy=score, epsilon=None, chosen={"model.tune": tune})
