@@ -5,8 +5,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from fedpriv.data.federation import FederatedData, load_federation
 from fedpriv.data.rows import Rows
 from fedpriv.experiment.facts import Facts
@@ -105,7 +103,7 @@ def _round_tokens(plan: Plan, data: FederatedData) -> float:
 
 def _costs(data: FederatedData, rows: Rows) -> list[float]:
     lengths = rows.lengths
-    return [float(np.sum(lengths[indices])) + TOKENS_OF_OVERHEAD for indices in data.train]
+    return [float(lengths[indices].sum()) + TOKENS_OF_OVERHEAD for indices in data.train]
 
 
 def _files_of(folder: Path) -> dict[str, bytes]:

@@ -53,7 +53,8 @@ def main():
         }
         if name == "albert":
             columns = {"process_seconds": "Seconds for the whole process"}
-        tables = [ratio_table(results, key, title, "fedpriv") for key, title in columns.items()]
+        ours = next(iter(results))
+        tables = [ratio_table(results, key, title, ours) for key, title in columns.items()]
         print(name, *tables, sep="\n\n", end="\n\n", flush=True)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from fedpriv.data.corpus import Corpus, gather, numbered, person_hint, wanted_columns
 from fedpriv.data.grids import folded
 from fedpriv.data.labels import checked_classes, find_classes
-from fedpriv.data.partitions import by_owner
+from fedpriv.data.partitions import ByOwner
 from fedpriv.data.placement import NOBODY, Placement, Units, place
 from fedpriv.data.rows import Indices, Rows
 from fedpriv.data.sources import Source, read_file, read_source
@@ -201,8 +201,8 @@ def _in_use(corpus: Corpus, units: Units, placed: Placement, at_server: bool) ->
     )
     return FederatedData(
         labels=corpus.classes,
-        train=by_owner(placed.train[of_row], placed.clients),
-        test=by_owner(scorers[of_row], placed.clients),
+        train=ByOwner(placed.train[of_row], placed.clients),
+        test=ByOwner(scorers[of_row], placed.clients),
         train_units=train_units,
         test_units=test_units,
         public_test=scored if at_server else None,

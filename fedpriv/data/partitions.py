@@ -5,6 +5,9 @@ partitions are those of flwr-datasets, made as index arrays in one pass: its own
 build a data set for each client, which takes minutes for 100,000.
 """
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -75,8 +78,21 @@ def dealt(count: int, owners: Indices) -> Indices:
     return np.sort(owners)[((np.arange(count) + 0.5) * len(owners) / count).astype(np.int64)]
 
 
-def by_owner(owners: Indices, clients: int) -> list[Indices]:
-    """For each client, the positions that it owns. An owner of -1 is nobody."""
-    order = np.argsort(owners, kind="stable")
-    ends = np.bincount(owners + 1, minlength=clients + 1).cumsum().tolist()
-    return [order[ends[client] : ends[client + 1]] for client in range(clients)]
+class ByOwner(Sequence[Indices]):
+    """For each client, the positions that it owns. An owner of -1 is nobody.
+
+    Two arrays hold it all, so that it goes to a worker at once, however many the clients.
+    """
+
+    def __init__(self, owners: Indices, clients: int) -> None:
+        self._order = np.argsort(owners, kind="stable")
+        self._ends = np.bincount(owners + 1, minlength=clients + 1).cumsum()
+
+    def __len__(self) -> int:
+        return len(self._ends) - 1
+
+    def __getitem__(self, index: Any) -> Any:
+        client = range(len(self))[index]
+        if isinstance(client, range):
+            return [self[each] for each in client]
+        return self._order[self._ends[client] : self._ends[client + 1]]

@@ -16,8 +16,11 @@ TOLERANCE = 2e-3  # Calibration leaves no more than this share of the noise to s
 
 
 @lru_cache(maxsize=4096)
-def spent_epsilon(releases: Releases, delta: float) -> float:
-    """An upper bound on ε, between data sets where one unit is replaced by a blank."""
+def spent_epsilon(releases: Releases, delta: float, stretches: int = 1) -> float:
+    """An upper bound on ε, between data sets where one unit is replaced by a blank.
+
+    Along a run, give the number of equal `stretches` so far: each then builds on the one before.
+    """
     # Imported here: it takes a second, which clients and runs without noise need not pay.
     from dp_accounting import get_epsilon_gaussian
 
@@ -32,8 +35,8 @@ def spent_epsilon(releases: Releases, delta: float) -> float:
     interval = max(min(_interval(m) for m, _ in parts), *(_finest_interval(m) for m, _ in parts))
     total = None
     for mechanism, times in parts:
-        part = _distribution(mechanism, interval)
-        part = part.self_compose(times) if times > 1 else part
+        count = 1 if times % stretches else stretches
+        part = _repeated(mechanism, interval, times // count, count)
         total = part if total is None else total.compose(part)
     assert total is not None
     return float(total.get_epsilon_for_delta(delta))
@@ -79,6 +82,15 @@ def single_release_noise(epsilon: float, delta: float, share: float = 1.0) -> fl
 
 def _is_sampled(mechanism: Mechanism) -> bool:
     return mechanism.sample_rate < 1 or mechanism.max_batch_size is not None
+
+
+@lru_cache(maxsize=128)
+def _repeated(mechanism: Mechanism, interval: float, times: int, stretches: int) -> Any:
+    if stretches > 1:
+        earlier = _repeated(mechanism, interval, times, stretches - 1)
+        return earlier.compose(_repeated(mechanism, interval, times, 1))
+    once = _distribution(mechanism, interval)
+    return once.self_compose(times) if times > 1 else once
 
 
 @lru_cache(maxsize=64)

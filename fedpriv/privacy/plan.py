@@ -66,9 +66,12 @@ class Plan:
             return self.epsilon
         charged = {schedule.charged for schedule in self.training.values()}
         stretch = math.ceil(self.rounds / max(100 // len(charged), 4))
-        rounds = min(math.ceil(rounds / stretch) * stretch, self.rounds)
-        opening = _once(self.statistics)
-        return max(self._spent((*opening, (each, steps * rounds))) for each, steps in charged)
+        stretches = math.ceil(rounds / stretch)
+        if stretches * stretch > self.rounds:
+            return self.epsilon
+        opening, rounds = _once(self.statistics), stretches * stretch
+        spent = ((*opening, (mechanism, steps * rounds)) for mechanism, steps in charged)
+        return max(self._spent(releases, max(stretches, 1)) for releases in spent)
 
     def schedule(self, units: int) -> Schedule:
         if self.experiment.privacy.unit == "client":
@@ -129,8 +132,8 @@ class Plan:
         rate = chosen(training.learning_rate) * (1 - (round_number - 1) / self.rounds)
         return training.model_copy(update={"learning_rate": rate})
 
-    def _spent(self, releases: Releases) -> float:
-        return spent_epsilon(releases, chosen(self.experiment.privacy.delta))
+    def _spent(self, releases: Releases, stretches: int = 1) -> float:
+        return spent_epsilon(releases, chosen(self.experiment.privacy.delta), stretches)
 
 
 def plan_with_defaults(experiment: Experiment, facts: Facts) -> Plan:

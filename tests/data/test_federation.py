@@ -97,7 +97,7 @@ def test_iid_and_column_partitions_are_those_of_flwr_datasets(file):
         partitioner.dataset = datasets.Dataset.from_dict(columns)
         return [list(partitioner.load_partition(i)["n"]) for i in range(partitioner.num_partitions)]
 
-    ours = partitions.by_owner(partitions.iid(23, 5), 5)
+    ours = partitions.ByOwner(partitions.iid(23, 5), 5)
     assert [rows.tolist() for rows in ours] == theirs(IidPartitioner(5), {"n": range(23)})
     data = load(file, BY_BRANCH | {"data.public_test": str(write(file.with_stem("t"), tickets()))})
     columns = {"n": range(200), "branch": [row[3] for row in tickets()]}
