@@ -1,6 +1,5 @@
 """Turn replies into one total as they come, so that memory does not grow with the cohort."""
 
-import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +14,7 @@ from fedpriv.privacy.aggregation import CLIP_NORM, NOISE_VARIANCE, Aggregation, 
 from fedpriv.strategies.layout import Layout, to_arrays
 from fedpriv.strategies.protocol import VALUES, WEIGHT
 
+LARGEST = float(np.finfo(np.float32).max)  # A number beyond it would turn the model infinite.
 NO_ANSWER = "it did not answer in time"
 NOT_FINITE = "Its update is not finite. Training has diverged: lower the learning rate."
 
@@ -86,8 +86,7 @@ class Collector:
             vector = Layout({VALUES: np.empty(self.aggregation.size)}).flatten(arrays)
         else:
             vector = self.layout.flatten(arrays) - base
-        # Beyond float32's range a value would turn the model infinite.
-        if not np.abs(vector).max(initial=0) <= np.finfo(np.float32).max:
+        if not np.abs(vector).max(initial=0) <= LARGEST:
             raise FedprivError(NOT_FINITE)
         return self.aggregation.contribute(Parts.single(vector.astype(float), weight, metrics))
 
@@ -140,11 +139,11 @@ def reported_metrics(content: RecordDict) -> dict[str, float]:
         name: float(value)
         for record in content.metric_records.values()
         for name, value in record.items()
-        if not isinstance(value, list) and math.isfinite(value)
+        if not isinstance(value, list) and abs(value) <= LARGEST
     }
 
 
 def _weight(metrics: dict[str, float]) -> float:
-    if not metrics.get(WEIGHT, -1) >= 0:
+    if not (metrics.get(WEIGHT) == 0 or metrics.get(WEIGHT, -1) > 1 / LARGEST):
         raise FedprivError(f"A reply must report {WEIGHT!r}, the number of its rows.")
     return metrics[WEIGHT]
