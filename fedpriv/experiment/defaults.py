@@ -178,7 +178,7 @@ def _client_steps(experiment: Experiment, facts: Facts) -> dict[str, Any]:
 
 def _plain_work(experiment: Experiment, facts: Facts) -> dict[str, Any]:
     if experiment.model.tune == "head":
-        return {"federation.rounds": 50, "training.batch_size": 32, "training.local_epochs": 1}
+        return {"federation.rounds": 30, "training.batch_size": 32, "training.local_epochs": 1}
     batch_size = experiment.training.batch_size or 16
     steps = experiment.training.local_steps or facts.train_units / facts.clients / batch_size
     return {
@@ -207,11 +207,11 @@ def _plain_steps(experiment: Experiment, facts: Facts) -> dict[str, Any]:
 
 
 def _plain_head_rate(experiment: Experiment, facts: Facts) -> float:
-    """Rate times steps near the number of rows: stopping there regularises as a ridge would."""
+    """Rate times steps is half the rows: stopping there regularises as a ridge would."""
     training, rows = experiment.training, facts.train_units
     in_an_epoch = max(rows / facts.clients / chosen(training.batch_size), 1)
     steps = training.local_steps or chosen(training.local_epochs) * in_an_epoch
-    rate = 1.25 * rows / (chosen(experiment.federation.rounds) * steps)
+    rate = 0.5 * rows / (chosen(experiment.federation.rounds) * steps)
     return min(max(rate, 1.0), 40.0)
 
 
