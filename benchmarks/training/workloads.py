@@ -47,6 +47,8 @@ def read_columns(data: str, count: int | None = None) -> dict[str, list]:
 
     folder = os.environ.get("FEDPRIV_DATA")
     hub = {"imdb": "stanfordnlp/imdb", "ag_news": "fancyzhx/ag_news"}
+    if not folder and data not in hub:
+        sys.exit(f"Set FEDPRIV_DATA to a folder that holds {data}.")
     source = str(Path(folder, data)) if folder else hub[data]
     return datasets.load_dataset(source, split="train").shuffle(seed=0)[:count]
 
