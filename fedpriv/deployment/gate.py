@@ -36,7 +36,7 @@ class _Gate:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         status = self._objection(scope)
-        handler = Response(status_code=status) if status else self._grid.superlink.app
+        handler = _refusal(status) if status else self._grid.superlink.app
         await handler(scope, receive, send)
 
     def _objection(self, scope: Scope) -> int | None:
@@ -78,25 +78,32 @@ class _Desk:
             return await self._take_reply(site, scope, receive, send)
         if scope["path"] == PULL:
             await self._hold(site)
+            if self._grid.closed:
+                return await _refusal(503)(scope, receive, send)
             self._grid.offer(site)
         return await self._app(scope, receive, send)
 
     async def _hold(self, site: Site) -> None:
         bell = self._bells[site.node]
         bell.clear()
-        if not site.asked:
+        if not (site.asked or self._grid.closed):
             with suppress(TimeoutError):
                 await asyncio.wait_for(bell.wait(), _HOLD_SECONDS)
 
     async def _take_reply(self, site: Site, scope: Scope, receive: Receive, send: Send) -> None:
         answered = SuperLink.answered_id(scope, site.node)
         if answered is None or answered != self._grid.open_id(site):
-            await Response(b"{}", 409, media_type="application/json")(scope, receive, send)
+            await _refusal(409)(scope, receive, send)
             return
         try:
             await self._app(scope, receive, send)
         finally:
             self._grid.settle(site, answered, "sent a reply that cannot be read")
+
+
+def _refusal(status: int) -> Response:
+    # Flower's middleware turns any error that is not JSON into a 500.
+    return Response(b"{}", status, media_type="application/json")
 
 
 @contextmanager
@@ -125,7 +132,7 @@ def listening(grid: FleetGrid, tls: ssl.SSLContext, host: str, port: int) -> Ite
         proxy_headers=False,
         server_header=False,
         timeout_keep_alive=60,
-        timeout_graceful_shutdown=0,
+        timeout_graceful_shutdown=1,
     )
     server = uvicorn.Server(config)
     thread = threading.Thread(target=server.run, args=([listener],), name="gate", daemon=True)
@@ -137,7 +144,7 @@ def listening(grid: FleetGrid, tls: ssl.SSLContext, host: str, port: int) -> Ite
             raise FedprivError(f"The server on port {port} did not start.")
         yield
     finally:
-        grid.wake = lambda node: None
+        grid.close()
         server.should_exit = True
         thread.join(5)
         listener.close()

@@ -39,6 +39,7 @@ class FleetGrid(BaseGrid):
         self.superlink = SuperLink()
         super().__init__(self.superlink.run_id)
         self.wake: Callable[[int], None] = lambda node: None
+        self.closed = False
         self._admitted = admitted
         self._patience = patience
         self._read_at = -math.inf
@@ -86,10 +87,18 @@ class FleetGrid(BaseGrid):
     def worded(self, site: Site, error: Error) -> Error:
         return error
 
-    # The gate calls the rest, from its own thread.
+    # The gate calls the rest, mostly from its own thread.
 
     def site_with(self, key: bytes) -> Site | None:
         return next((site for site in self.sites() if site.key == key), None)
+
+    def close(self) -> None:
+        """Ends the pulls that are being held."""
+        with self._changed:
+            self.closed = True
+            for site in self._sites.values():
+                self.wake(site.node)
+            self.wake = lambda node: None
 
     def hear(self, site: Site, *, anew: bool) -> None:
         site.heard_at = time.monotonic()

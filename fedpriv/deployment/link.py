@@ -5,21 +5,25 @@ import ssl
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from typing import TypeVar
 
 import httpx
 from cryptography.hazmat.primitives.asymmetric import ec
 from flwr.app import Message
-from google.protobuf.message import DecodeError
 
 from fedpriv.deployment.federation import Federation, printable
 from fedpriv.errors import FedprivError
-from fedpriv.flower.internals import ACTIVATE, PUSH, Fleet
+from fedpriv.flower.internals import ACTIVATE, HEARTBEAT, PUSH, Fleet
 
 log = logging.getLogger(__name__)
 
+_NO_RUN = "nothing is listening there now"
 _HEARTBEAT_SECONDS = 2.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 3.0
-_TIMEOUT = httpx.Timeout(60, connect=10)
+# Seconds without a byte, after which a link counts as cut.
+_TIMEOUT, _HEARTBEAT_TIMEOUT = httpx.Timeout(60, connect=10), httpx.Timeout(5)
+
+T = TypeVar("T")
 
 
 class _Interrupted(Exception):
@@ -34,7 +38,7 @@ class Link:
         tls.minimum_version = ssl.TLSVersion.TLSv1_3
         tls.load_verify_locations(cadata=federation.authority)
         self._address = federation.address
-        self._client = httpx.Client(base_url=self._address, verify=tls, timeout=_TIMEOUT)
+        self._client = httpx.Client(base_url=self._address, verify=tls)
         self._stopped = threading.Event()
         self._connected = False
         self.fleet = Fleet(key, self._post)
@@ -46,15 +50,14 @@ class Link:
         try:
             while not self._stopped.is_set():
                 try:
-                    self.fleet.activate()
+                    _readable(self.fleet.activate)
                     log.info("Connected to %s.", self._address)
                     self._connected, told = True, ""
                     while not self._stopped.is_set():
-                        if (instruction := self.fleet.pull()) is not None:
-                            self.fleet.push(instruction, answer(instruction))
+                        if (instruction := _readable(self.fleet.pull)) is not None:
+                            _readable(self.fleet.push, instruction, answer(instruction))
                         pause = _FIRST_PAUSE
-                except (_Interrupted, DecodeError, TypeError, ValueError) as cause:
-                    # The last three come of a response that is no message.
+                except _Interrupted as cause:
                     self._connected = False
                     if told != (told := printable(str(cause))):
                         log.info("Waiting for a run at %s (%s).", self._address, told)
@@ -74,8 +77,9 @@ class Link:
                     self.fleet.heartbeat()
 
     def _post(self, path: str, headers: dict[str, str], body: bytes) -> bytes:
+        timeout = _HEARTBEAT_TIMEOUT if path == HEARTBEAT else _TIMEOUT
         try:
-            response = self._client.post(path, headers=headers, content=body)
+            response = self._client.post(path, headers=headers, content=body, timeout=timeout)
         except httpx.HTTPError as error:
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
                 raise FedprivError(
@@ -83,7 +87,8 @@ class Link:
                     f"({error}). Nothing was sent. If the coordinator has changed its address or "
                     "authority, join again with its new federation file."
                 ) from None
-            raise _Interrupted(str(error) or type(error).__name__) from None
+            closed = "Connection refused" in str(error)
+            raise _Interrupted(_NO_RUN if closed else str(error) or type(error).__name__) from None
         status = response.status_code
         if status == 403:
             raise FedprivError(
@@ -98,5 +103,15 @@ class Link:
         if path == PUSH and status in (409, 413):
             log.warning("The server did not take a reply (HTTP %d).", status)
         elif status != 200:
-            raise _Interrupted(f"HTTP {status}")
+            raise _Interrupted(_NO_RUN if status == 503 else f"HTTP {status}")
         return response.content
+
+
+def _readable(call: Callable[..., T], *arguments: object) -> T:
+    """Whatever a server sends, the site outlives it."""
+    try:
+        return call(*arguments)
+    except (_Interrupted, FedprivError):
+        raise
+    except Exception as error:
+        raise _Interrupted(f"its message cannot be read: {error}") from None

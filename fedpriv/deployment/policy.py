@@ -54,13 +54,13 @@ class Policy(Section):
     )
     """Who may add the noise. "central" sends the server updates with no noise on them."""
     epsilon: Positive = 3.0
-    """The most that one run may cost."""
+    """The largest ε of one run."""
     delta: Probability = 1e-5
-    """The most that one run may cost."""
+    """The largest δ of one run."""
     total_epsilon: Positive = 3.0
-    """The budget of all runs together."""
+    """The largest sum of all runs' ε."""
     total_delta: Probability = 1e-4
-    """The budget of all runs together."""
+    """The largest sum of all runs' δ."""
     fewest_members: Annotated[int, Field(ge=1)] = 3
     """Where sites share the noise or trust the server: the smallest sum that this site joins."""
     colluders: Annotated[int, Field(ge=0)] = 1

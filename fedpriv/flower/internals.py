@@ -94,8 +94,10 @@ class BaseGrid(Grid):
 def to_bytes(body: RecordDict | Error) -> bytes:
     """A message's content or error, without the metadata that differs between deliveries."""
     if isinstance(body, Error):
-        return message_pb2.Message(error=serde_utils.error_to_proto(body)).SerializeToString()
-    return message_pb2.Message(content=serde.recorddict_to_proto(body)).SerializeToString()
+        proto = message_pb2.Message(error=serde_utils.error_to_proto(body))
+    else:
+        proto = message_pb2.Message(content=serde.recorddict_to_proto(body))
+    return bytes(proto.SerializeToString())
 
 
 class SuperLink:

@@ -97,6 +97,7 @@ class Deployment:
         output = self.folder / f"{name}.out"
         arguments = [str(argument) for argument in arguments]
         process = _CONTEXT.Process(target=_command, args=(arguments, output, environment))
+        process.daemon = True
         process.start()
         self.processes[name] = process
         return process

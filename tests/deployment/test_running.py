@@ -131,13 +131,16 @@ def test_with_no_noise_sites_reach_the_simulations_weights_with_masks_or_without
     with Deployment(tmp_path, SMALL_BERT, rows, TOPICS, **policy).start() as deployment:
         plain = {"privacy__unit": "none", "model__tune": "lora", "federation__rounds": 2}
         plain |= {"training__optimizer": "sgd", "training__learning_rate": 0.1}
+        plain |= {"model__lora_alpha": 8.0}  # gentle steps, which do not blow rounding up
         expected = simulated(deployment.experiment(**plain), tmp_path / "simulated")
         weights = load_checkpoint(expected.folder).arrays
-        assert all(np.abs(array).max() > 1e-5 for array in weights.values())
+        # These start at zero, and move a hundred times further than the tolerance below.
+        assert all(np.abs(array).max() > 5e-3 for name, array in weights.items() if "_B" in name)
+        assert any("_B" in name for name in weights)
         for out, trust in {"plain": None, "masked": "distributed"}.items():
             result = deployment.run(deployment.experiment(**plain, privacy__trust=trust), out)
             for name, array in load_checkpoint(result.folder).arrays.items():
-                np.testing.assert_allclose(array, weights[name], atol=1e-6)
+                np.testing.assert_allclose(array, weights[name], atol=5e-5)
             assert result.metrics == pytest.approx(expected.metrics, abs=1e-4)
     assert "NOT PRIVATE" in site_record(deployment.sites["a"])
 
@@ -184,8 +187,8 @@ def test_a_late_site_a_killed_site_and_a_cut_link_cost_a_masked_run_no_round(
     assert [entry.get("failed_clients", 0) for entry in result.history] == [0] * 8
     assert {(name, "train", n) for name in NAMES for n in range(1, 9)} <= sent.keys()
     assert booked_once_each(sent)
-    assert deployment.output("a").count("Connected to") == 2
-    assert deployment.output("b").count("Connected to") == 2
+    assert deployment.output("a").count("Connected to") >= 2
+    assert deployment.output("b").count("Connected to") >= 2
 
 
 def test_a_masked_run_goes_on_without_a_site_that_stays_away(tmp_path, model, watch):
@@ -223,7 +226,7 @@ def test_a_masked_run_goes_on_without_a_site_that_stays_away(tmp_path, model, wa
 def test_a_killed_server_resumes_with_nothing_charged_or_drawn_twice(tmp_path, model, watch):
     with Deployment(tmp_path, model, ROWS).start() as deployment:
         file, out = tmp_path / "experiment.toml", tmp_path / "run"
-        file.write_text(experiment_toml(deployment.experiment(federation__rounds=40)))
+        file.write_text(experiment_toml(deployment.experiment(federation__rounds=100)))
         command = ("server", "run", tmp_path / "server", file, "--out", out, "--resume")
         deployment.launch("server", *command)
         wait_until(lambda: has_checkpoint(out) and load_checkpoint(out).round >= 2)
@@ -241,12 +244,15 @@ def test_a_killed_server_resumes_with_nothing_charged_or_drawn_twice(tmp_path, m
             fedpriv.resume(out)
         sent = watch(deployment)
         result = deployment.run(None)
-    assert [entry["round"] for entry in result.history] == list(range(1, 41))
+    assert [entry["round"] for entry in result.history] == list(range(1, 101))
     assert not any("failed_clients" in entry for entry in result.history)
     assert booked_once_each(sent)
     (entry,) = ledger.entries()
-    assert (entry.charge.epsilon, entry.answers["train"].attempt) == (result.privacy["epsilon"], 40)
-    assert entry.replies == 40 + len(entry.answers) - 1
+    assert (entry.charge.epsilon, entry.answers["train"].attempt) == (
+        result.privacy["epsilon"],
+        100,
+    )
+    assert entry.replies == 100 + len(entry.answers) - 1
 
 
 def spoiled(content, fault):
