@@ -47,6 +47,14 @@ def shown(notebook, kind):
     return [output.data[kind] for output in outputs if kind in output.get("data", {})]
 
 
+def is_alive(process):
+    """A process that was killed while Ray started it stays a zombie until the kernel ends."""
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
 def test_a_client_written_in_a_cell_trains_and_then_is_made_private(tmp_path, reviews):
     small = {"MODEL": str(save_tiny(tmp_path / "tiny", "albert")), "DATASET": reviews}
     small |= {"MAX_LENGTH": 32, "ROWS": 8, "TEST_ROWS": 10, "ROUNDS": 2}
@@ -93,8 +101,8 @@ def test_the_own_data_notebook_survives_an_interrupt_and_a_second_run(tmp_path):
                 started = kernel.children(recursive=True)
                 kernel.send_signal(signal.SIGINT)
             client.execute_cell(cell, index)
-        assert len(started) >= 3 and not any(process.is_running() for process in started)
-        assert kernel.children(recursive=True) == []
+        assert len(started) >= 3
+        assert list(filter(is_alive, [*started, *kernel.children(recursive=True)])) == []
     assert len(list(tmp_path.glob("runs/2*/result.json"))) == 1, "the first try was cut short"
     assert "together they cost ε = 4" in shown(client.nb, "text/html")[-1]
     assert len(shown(client.nb, "image/png")) == 1
