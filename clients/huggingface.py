@@ -58,7 +58,8 @@ class HuggingFaceClient(NumPyClient):
         ((_, parts),) = self.fit_cohort([self], named, number, bound)
         fitted = unflatten(flatten(named) + parts.vectors[0], named)
         metrics: dict[str, Scalar] = {name: float(v[0]) for name, v in parts.metrics.items()}
-        return list(fitted.values()), self.units, metrics
+        secret = self.plan.experiment.privacy.unit == "client" and not self.plan.shows_exact_values
+        return list(fitted.values()), 1 if secret else self.units, metrics
 
     def evaluate(
         self, parameters: NDArrays, config: Config

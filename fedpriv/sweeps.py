@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from fedpriv.api import resume
-from fedpriv.data.tables import SUFFIXES
 from fedpriv.errors import FedprivError
 from fedpriv.experiment.defaults import DEFAULT_EPSILON
 from fedpriv.experiment.files import (
@@ -22,9 +21,11 @@ from fedpriv.experiment.files import (
     run_name,
 )
 from fedpriv.experiment.settings import Experiment
+from fedpriv.privacy.statement import shown_epsilon
 from fedpriv.runs.comparison import Comparison
 from fedpriv.runs.folder import CHECKPOINT_FILE, RESULT_FILE
-from fedpriv.runs.pages import rounded_up, setting
+from fedpriv.runs.freshness import refuse_newer_data
+from fedpriv.runs.pages import setting
 from fedpriv.runs.progress import Progress
 from fedpriv.runs.result import Result
 from fedpriv.simulations.simulator import Simulator
@@ -52,7 +53,7 @@ def sweep(
         for number, (digest, (planned, varied)) in enumerate(points.items(), 1):
             title = ", ".join(f"{key} = {setting(value)}" for key, value in varied.items())
             path = next(folder.glob(f"*_{digest}"), folder / f"{_file_name(varied)}_{digest}")
-            _refuse_newer_data(planned, path)
+            refuse_newer_data(planned, path)
             done = (path / RESULT_FILE).exists()
             progress.note(f"Run {number}/{len(points)}: {title}{' (done already)' * done}")
             if done:
@@ -133,27 +134,13 @@ def _without_idle(source: ExperimentSource, wanted: dict[str, Any]) -> Experimen
             del wanted[idle[0]]
 
 
-def _refuse_newer_data(experiment: Experiment, run: Path) -> None:
-    """A run folder holds no digest of private rows, so only the files' times can tell."""
-    data, checkpoint = experiment.data, run / CHECKPOINT_FILE
-    names = filter(None, [None if data.built_in else data.source, data.public_test])
-    for source in map(Path, names) if checkpoint.exists() else ():
-        for file in source.iterdir() if source.is_dir() else [source]:
-            is_table = file.is_file() and (file == source or file.suffix.lower() in SUFFIXES)
-            if is_table and file.stat().st_mtime > checkpoint.stat().st_mtime:
-                raise FedprivError(
-                    f"{file} has changed since the run in {run}. To sweep the new rows, which "
-                    "spends the budget again, name another folder with --out."
-                )
-
-
 def _cost(experiments: Sequence[Experiment]) -> str:
     real = [experiment.privacy for experiment in experiments if not experiment.data.is_study]
     if len(real) < 2 or not any(privacy.is_private for privacy in real):
         return ""
     total = ""
     if all(p.unit == real[0].unit and p.noise_multiplier is None for p in real):
-        total = f" to ε = {rounded_up(sum(p.epsilon or DEFAULT_EPSILON for p in real))}"
+        total = f" to ε = {shown_epsilon(sum(p.epsilon or DEFAULT_EPSILON for p in real))}"
     return f"The costs of {len(real)} runs on the same private rows add up{total}."
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
 
 import numpy as np
+import torch
 from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
@@ -29,7 +30,7 @@ class Collected:
     """Those of them that answered, but with something unusable."""
 
     def add(self, other: "Collected") -> None:
-        self.total += other.total
+        self.total.add(other.total)
         self.answered += other.answered
         self.failures |= other.failures
         self.malformed |= other.malformed
@@ -61,7 +62,7 @@ class Collector:
 
     def collect_parts(self, nodes: Sequence[int], parts: Parts) -> Collected:
         """The same for a cohort's vectors, which a worker holds without making messages."""
-        usable = np.isfinite(parts.vectors).all(axis=1)
+        usable = torch.from_numpy(parts.vectors).sum(dim=1).isfinite().numpy()
         if not usable.all():
             metrics = {name: column[usable] for name, column in parts.metrics.items()}
             parts = Parts(parts.vectors[usable], parts.weights[usable], metrics)

@@ -15,7 +15,7 @@ def test_the_demo_runs_from_the_command_line_and_learns(tmp_path):
     (stored,) = tmp_path.glob("runs/*/result.json")
     metrics = json.loads(stored.read_text())["metrics"]
     assert metrics["accuracy"] > metrics["majority_baseline"] + 0.4
-    assert "round 1/" in output and "ε spent 3.00" in output and "NOT protected" in output
+    assert "round 1/" in output and "ε spent 3" in output and "NOT protected" in output
     assert "INFO" not in output and "Warning" not in output
 
 

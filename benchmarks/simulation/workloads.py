@@ -49,9 +49,9 @@ WORKLOADS = {
     "uneven": AUTHORS
     | {
         "data.source": str(DATA / "shakespeare"),
-        "federation.clients": 1000,
-        "federation.clients_per_round": 50,
-        "federation.rounds": 7,
+        "federation.clients": 30,
+        "federation.clients_per_round": 30,
+        "federation.rounds": 3,
         "model.task": "causal-lm",
         "model.lora_targets": ["c_attn"],
     },

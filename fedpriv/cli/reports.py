@@ -71,12 +71,13 @@ def _print_comparison(comparison: "Comparison", page: Path, sheet: Path) -> None
     from rich.console import Console
     from rich.table import Table
 
-    from fedpriv.runs.pages import number, rounded_up, title_of
+    from fedpriv.privacy.statement import shown_epsilon
+    from fedpriv.runs.pages import number, title_of
 
     table = Table("Runs", "ε", title_of(comparison.metric), "Seeds", box=None, pad_edge=False)
     for group in comparison.groups:
         score = " ± ".join(filter(None, map(number, group.score(comparison.metric))))
-        epsilon = "none" if group.epsilon is None else rounded_up(group.epsilon)
+        epsilon = "none" if group.epsilon is None else shown_epsilon(group.epsilon)
         table.add_row(group.curve, epsilon, score, str(len(group.results)))
     Console(markup=False, emoji=False, highlight=False).print(table)
     if comparison.cost:

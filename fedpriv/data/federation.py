@@ -80,6 +80,7 @@ def load_federation(experiment: Experiment) -> FederatedData:
     _refuse_leaks(experiment)
     source = read_source(data, wanted, as_files=federation.partition == "files")
     partition = federation.partition or ("files" if source.one_file_per_client else "iid")
+    _refuse_subsets_of_secret_sizes(experiment, partition)
     notes, tests = list(source.notes), _test_tables(experiment, source)
     if source.test and tests != source.test and not data.built_in:
         notes.append(f"{source.test[0].path} is not used, since other rows are scored.")
@@ -104,7 +105,7 @@ def load_federation(experiment: Experiment) -> FederatedData:
         notes.append("Some persons are at several clients. Each client protects them on its own.")
 
     placed = place(units, data, federation, partition, experiment.seed, hold_out=not is_test.any())
-    if data.train_rows and data.train_rows > units.sizes[~units.is_test].sum():
+    if data.train_rows and data.train_rows > (~units.is_test).sum():
         notes.append("data.train_rows is more than there are, so all training rows are used.")
     result = _in_use(corpus, units, placed, at_server)
     if not (at_server or any(result.test_units)):
@@ -121,6 +122,7 @@ def load_federation(experiment: Experiment) -> FederatedData:
 def read_site(data: Data, path: Path, task: str, *, strict: bool = True) -> Corpus:
     """Read one site's file. Unless `strict`, an unusable row is a blank and a note."""
     table = read_file(data, path, wanted_columns(data, task, data.person))
+    table = replace(table, cuts_long_cells=not strict)
     corpus = gather([table], data, _listed_classes(data, task), with_persons=1, strict=strict)
     if data.person is None:
         corpus.notes.extend(person_hint([table], wanted_columns(data, task)))
@@ -163,6 +165,17 @@ def _refuse_leaks(experiment: Experiment) -> None:
             )
     if data.public_test and Path(data.public_test).resolve() == Path(data.source).resolve():
         raise FedprivError("data.public_test is scored exactly, so it cannot be data.source.")
+
+
+def _refuse_subsets_of_secret_sizes(experiment: Experiment, partition: str) -> None:
+    data = experiment.data
+    subset = data.train_rows or (data.test_rows and not experiment.scored_at_server)
+    secret = experiment.privacy.unit == "client" and not data.is_study
+    if subset and secret and partition in ("column", "files"):
+        raise FedprivError(
+            "With data.train_rows or data.test_rows, one client's secret number of rows would "
+            "decide which rows the others get. Remove them, or lower federation.clients."
+        )
 
 
 def _test_tables(experiment: Experiment, source: Source) -> list[Table]:

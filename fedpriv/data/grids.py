@@ -95,6 +95,8 @@ def header_and_body(
 
 
 def _lines(path: Path, text: str, delimiter: str, *, quoted: bool) -> Iterator[Line]:
+    # A cell's length is judged in one place, `Table`, whatever the format.
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     reader = csv.reader(
         io.StringIO(text),
         delimiter=delimiter,
@@ -108,10 +110,9 @@ def _lines(path: Path, text: str, delimiter: str, *, quoted: bool) -> Iterator[L
             if any(map(str.strip, row)):
                 yield number, row
             number = reader.line_num + 1
-    except csv.Error as error:
-        cause = "a cell is past the limit on length, or " if "limit" in str(error) else ""
+    except csv.Error:
         raise FedprivError(
-            f"{path}, line {number}: {cause}a quote is not closed where its cell ends. Inside a "
+            f"{path}, line {number}: a quote is not closed where its cell ends. Inside a "
             'quoted cell, write a quote twice (""). Check too that the file was not cut short.'
         ) from None
 

@@ -41,13 +41,6 @@ def held_out(owners: Indices, share: float, seed: int, *, tiny: bool = False) ->
     return held
 
 
-def first_rows(units: Indices, sizes: Indices, rows: int | None) -> Indices:
-    """As many of the first units as hold at most `rows` rows, and at least one."""
-    if rows is None:
-        return units
-    return units[: max(1, np.searchsorted(sizes[units].cumsum(), rows, side="right"))]
-
-
 def iid(count: int, clients: int) -> Indices:
     """The client of each of `count` shuffled units."""
     size, larger = divmod(count, clients)

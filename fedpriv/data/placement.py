@@ -56,7 +56,7 @@ def place(
     if grouped and federation.clients is not None:
         train = _in_some_groups(units, train, federation.clients, partition, random)
     if hold_out:
-        rows = units.sizes[train].sum()
+        rows = len(train)
         share = data.holdout or (min(data.test_rows / rows, 0.5) if data.test_rows else HOLDOUT)
         held = partitions.held_out(units.groups[train], share, seed, tiny=partition == "column")
         train, test = train[~held], train[held]
@@ -66,10 +66,10 @@ def place(
         # These clients were asked for, so a subset takes one unit from each before any other.
         later = partitions.ranks_within(units.groups[train]) > 0
         train = train[np.argsort(later, kind="stable")]
-        if units.sizes[train[: (~later).sum()]].sum() > (data.train_rows or np.inf):
+        if (~later).sum() > (data.train_rows or np.inf):
             raise FedprivError("data.train_rows is too small for every client to get some rows.")
-    train = partitions.first_rows(train, units.sizes, data.train_rows)
-    test = partitions.first_rows(test, units.sizes, data.test_rows)
+    # Subsets count units: how many rows a person has must not decide who else is in.
+    train, test = train[: data.train_rows], test[: data.test_rows]
 
     groups = None
     if grouped:

@@ -36,6 +36,8 @@ class Table:
     classes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     # What was skipped on the way, to tell the file's holder.
     notes: tuple[str, ...] = ()
+    # At a site that has joined, where an error over one row would tell the server about it.
+    cuts_long_cells: bool = False
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -70,6 +72,8 @@ class Table:
             named = {str(number): name for number, name in enumerate(classes)}
             texts = [named.get(text, "") for text in texts]
         if max(map(len, texts), default=0) > MAX_CELL_CHARACTERS:
+            if self.cuts_long_cells:
+                return [text[:MAX_CELL_CHARACTERS] for text in texts]
             row = next(i for i, text in enumerate(texts) if len(text) > MAX_CELL_CHARACTERS)
             raise FedprivError(
                 f"{self.where(row)}: a cell has {len(texts[row]):,} characters, and the limit is "

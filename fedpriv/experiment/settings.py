@@ -49,9 +49,9 @@ class Data(Section):
     public_test: Name | None = None
     """A file of rows that are not secret, scored exactly at the server."""
     train_rows: Count | None = None
-    """Train on a random subset of this many rows."""
+    """Train on a random subset of this many rows, or persons if they are the unit."""
     test_rows: Count | None = None
-    """Score a random subset of this many rows."""
+    """Score a random subset of this many rows, or persons if they are the unit."""
     holdout: Fraction | None = None
     """The share of its units that a client keeps for scoring when there are no test rows."""
     max_length: Annotated[int, Field(ge=2, le=131_072)] = 128

@@ -64,6 +64,11 @@ def set_up(
     plan = plan_with_defaults(experiment, roster.facts)
     model, labels, complete = plan.experiment.model, roster.facts.labels, plan.experiment
     strategy = strategy or strategy_for(complete.federation)
+    if not (complete.federation.is_custom or (isinstance(strategy, FedAvg) and strategy.streams)):
+        raise FedprivError(
+            f"The plan is for built-in {complete.federation.strategy}, so no ε could be claimed "
+            f"with {type(strategy).__name__}. Leave out either the strategy or its setting."
+        )
     named_metrics(tuple(complete.evaluation.metrics or ()), len(labels), model.task)
     rows = data.tokenised(chosen(model.name), complete.data.max_length)
     task = load_task(model, labels, seed=complete.seed, runtime=complete.runtime)

@@ -1,7 +1,6 @@
-"""One aggregation for every guarantee: `contribute`, an associative `+`, then `release`."""
+"""One aggregation for every guarantee: `contribute`, an associative `add`, then `release`."""
 
 import math
-from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
@@ -43,7 +42,7 @@ class Parts:
         return cls(vector[None], np.array([weight], float), columns)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Total:
     values: Vector
     weight: float = 0.0
@@ -53,16 +52,14 @@ class Total:
     metrics: dict[str, float] = field(default_factory=dict)
     """Weighted sums."""
 
-    def __add__(self, other: "Total") -> "Total":
-        metrics = Counter(self.metrics)
-        metrics.update(other.metrics)
-        return Total(
-            self.values + other.values,
-            self.weight + other.weight,
-            self.within + other.within,
-            self.variance + other.variance,
-            dict(metrics),
-        )
+    def add(self, other: "Total") -> None:
+        """In place, since a new array for each client would cost more than the sum."""
+        self.values += other.values
+        self.weight += other.weight
+        self.within += other.within
+        self.variance += other.variance
+        for name, value in other.metrics.items():
+            self.metrics[name] = self.metrics.get(name, 0.0) + value
 
 
 @dataclass(frozen=True)
@@ -107,7 +104,9 @@ class Aggregation:
         total = Total(np.zeros(0), float(weights.sum()), metrics=metrics)
         if self.mechanism is None:
             variance = float(np.sum(weights**2 * variances))
-            return replace(total, values=weights @ parts.vectors, variance=variance)
+            return replace(
+                total, values=weights.astype(parts.vectors.dtype) @ parts.vectors, variance=variance
+            )
         vectors = torch.from_numpy(parts.vectors)
         if self.clips_clients:
             clipped = clip_and_sum(vectors, chosen(self.clip_norm))
@@ -122,7 +121,7 @@ class Aggregation:
         ring = chosen(self.ring)
         if self.mechanism is None:
             return ring.encode(total.values)
-        values = with_count(self._clipped(total), self.mechanism).numpy()
+        values = with_count(self._clipped(total), self.mechanism).double().numpy()
         return ring.encode(values, standard_normal(len(values), randomness).numpy())
 
     def release(self, total: Total, randomness: Randomness) -> Released | None:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+_PIECE = 256
+
 
 @dataclass(frozen=True)
 class Clipped:
@@ -29,10 +31,18 @@ def within_votes(norms: Tensor, clip_norm: float | Tensor) -> Tensor:
 
 def clip_and_sum(vectors: Tensor, clip_norm: float) -> Clipped:
     """Clip each row of `vectors`, one unit's contribution, and add them up."""
-    vectors = vectors.double()
-    norms = torch.linalg.vector_norm(vectors, dim=1)
+    vectors = vectors.to(torch.promote_types(vectors.dtype, torch.float32))
+    norms = _row_norms(vectors)
     usable = norms.isfinite()
     if not usable.all():
         vectors, norms = vectors[usable], norms[usable]
-    total = clip_factors(norms, clip_norm) @ vectors
+    total = clip_factors(norms, clip_norm).to(vectors.dtype) @ vectors
     return Clipped(total, clip_norm, float(within_votes(norms, clip_norm).sum()))
+
+
+def _row_norms(vectors: Tensor) -> Tensor:
+    """In short pieces: one float32 sum over millions of squares falls visibly short."""
+    whole = vectors.shape[1] // _PIECE * _PIECE
+    pieces = vectors[:, :whole].unflatten(1, (whole // _PIECE, _PIECE)).norm(dim=2)
+    norms: Tensor = torch.cat([pieces, vectors[:, whole:]], dim=1).double().norm(dim=1)
+    return norms

@@ -22,9 +22,6 @@ from fedpriv.errors import FedprivError
 
 NAME_PATTERN = r"^[a-z0-9][a-z0-9_-]{0,62}$"
 
-# A guarantee for one of these units holds for those before it too.
-_UNITS = ("none", "record", "person", "client")
-
 
 class Refusal(FedprivError):
     """A request that breaks a rule. The server learns `rule`; the message stays at the site."""
@@ -230,7 +227,8 @@ def _total(charges: list[Charge], unit: str) -> Budget:
     # In decimals, so that three runs at 0.1 fit a budget of 0.3.
     epsilon = float(sum(Decimal(repr(charge.epsilon)) for charge in charges))
     delta = float(sum(Decimal(repr(charge.delta)) for charge in charges))
-    covered = all(_UNITS.index(charge.unit) >= _UNITS.index(unit) for charge in charges)
+    # Not even a larger unit's ε carries over: without one row, a person's update can turn around.
+    covered = unit == "none" or all(charge.unit == unit for charge in charges)
     return Budget(epsilon if covered else math.inf, delta)
 
 

@@ -45,7 +45,7 @@ def privacy_fields(plan: Plan) -> dict[str, Any]:
 
 def shown_epsilon(epsilon: float) -> str:
     """Three digits, rounded up: a printed ε is never below the true one."""
-    return f"{float(Context(3, ROUND_CEILING).create_decimal(repr(epsilon))):g}"
+    return f"{float(Context(3, ROUND_CEILING).create_decimal(f'{epsilon:.12g}')):g}"
 
 
 def statement(plan: Plan, *, own_code: bool = False) -> list[str]:

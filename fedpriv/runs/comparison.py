@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from fedpriv.data.writing import Cell, table_bytes
 from fedpriv.errors import FedprivError
+from fedpriv.privacy.statement import shown_epsilon
 from fedpriv.runs.folder import RESULT_FILE, write_whole
-from fedpriv.runs.pages import PAGE_MARK, refuse_to_replace, render, rounded_up, setting, title_of
+from fedpriv.runs.pages import PAGE_MARK, refuse_to_replace, render, setting, title_of
 from fedpriv.runs.result import Result
 
 if TYPE_CHECKING:
@@ -82,7 +83,7 @@ class Comparison:
         if len({privacy["unit"] for privacy in private}) > 1:
             return f"{opening} their costs add up, and they protect different units."
         epsilon, delta = (sum(privacy[key] for privacy in private) for key in ("epsilon", "delta"))
-        return f"{opening} together they cost ε = {rounded_up(epsilon)}, δ = {delta:.3g}."
+        return f"{opening} together they cost ε = {shown_epsilon(epsilon)}, δ = {delta:.3g}."
 
     def table(self) -> list[dict[str, Cell]]:
         """One row for each group of seeds."""

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import jinja2
 
 from fedpriv.errors import FedprivError
+from fedpriv.privacy.statement import shown_epsilon
 
 PAGE_MARK = b'<meta name="generator" content="fedpriv">'
 
@@ -42,12 +42,6 @@ def number(value: Any, decimals: int = 3) -> str:
     )
 
 
-def rounded_up(epsilon: float) -> str:
-    """Three digits, and never a smaller ε than the true one."""
-    scale = 10.0 ** (2 - math.floor(math.log10(epsilon))) if epsilon > 0 else 1
-    return f"{math.ceil(epsilon * scale - 1e-9) / scale:g}"
-
-
 def setting(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.6g}"
@@ -60,7 +54,7 @@ def headline(privacy: Mapping[str, Any]) -> str:
         return "Secure computation between two parties, which claims no ε"
     if privacy.get("epsilon") is None:
         return "No differential privacy"
-    budget = f"ε = {rounded_up(privacy['epsilon'])}, δ = {privacy['delta']:g}"
+    budget = f"ε = {shown_epsilon(privacy['epsilon'])}, δ = {privacy['delta']:g}"
     promise = f"{budget} for each {privacy['unit']}, {privacy['trust']} trust"
     return (
         f"A study, not protected. A real run would have {promise}"
@@ -94,6 +88,6 @@ def _environment() -> jinja2.Environment:
         keep_trailing_newline=True,
     )
     environment.globals["colours"] = COLOURS
-    for function in (title_of, number, rounded_up, setting, headline):
+    for function in (title_of, number, shown_epsilon, setting, headline):
         environment.filters[function.__name__] = function
     return environment

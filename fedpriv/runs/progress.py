@@ -10,6 +10,7 @@ from typing import Any, Self
 from rich import progress
 from rich.console import Console
 
+from fedpriv.privacy.statement import shown_epsilon
 from fedpriv.runs.result import Result
 
 SECONDS_BETWEEN_LINES = 2.0
@@ -60,7 +61,7 @@ class Progress:
         number, now = entry["round"], time.monotonic()
         if name := next((name for name in HEADLINE_SCORES if name in entry), None):
             self._score = f"{name} {entry[name]:.4g}"
-        spent = f"ε spent {entry['epsilon']:.2f}" if entry.get("epsilon") is not None else ""
+        spent = f"ε spent {shown_epsilon(entry['epsilon'])}" if entry.get("epsilon") else ""
         state = "  ".join(filter(None, [self._score, spent, self._time_left(number, rounds, now)]))
         title = f"{word} {number}/{rounds}"
         self._bar.update(self._task, description=title, completed=number, total=rounds, state=state)

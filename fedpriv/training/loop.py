@@ -212,6 +212,7 @@ class _Cohort:
 
         limits = task.budget, task.padded, task.most_rows
         work = Work(units, owners, weights, table.lengths[rows], *limits)
+        work = work if clip_norms is None else work.apart(units)
         sums = task.engine.run(losses, work, count, clip_norms, values)
         loss = sums.losses.cpu().numpy()
         counted = np.ones(len(rows), np.bool_) if clip_norms is None else np.isfinite(loss)

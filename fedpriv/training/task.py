@@ -117,7 +117,7 @@ class Task(ABC):
         probabilities = None if self.classes is None else _even(len(prepared), self.classes)
         readable = np.flatnonzero(prepared.lengths)
         work = Work.to_score(prepared.lengths[readable], self.budget, self.padded, self.most_rows)
-        for part in work.cut(work.ordered()):
+        for part in work.apart(np.arange(len(readable))).cut(work.ordered()):
             rows = readable[part]
             with self.engine.scoring(len(rows), values) as tape:
                 losses, logits = self.run(prepared, rows, tape)

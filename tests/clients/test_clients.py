@@ -133,3 +133,10 @@ def test_masks_are_bound_to_the_model_under_any_name(key):
     request = ConfigRecord({"job": "{}", "request": "{}"})
     one, other = (RecordDict({key: record(w=[value]), "fedpriv": request}) for value in (0.0, 1.0))
     assert request_digest(one) != request_digest(other)
+
+
+def test_a_protected_client_does_not_report_its_number_of_rows(small):
+    whole = {"data.public": False, "privacy.unit": "client", "privacy.trust": "central"}
+    pool, plan, *_ = pool_for(small | whole)
+    (client,) = pool.clients(plan, [0])
+    assert client.fit(client.get_parameters({}), {"server-round": 1})[1:] == (1, {})

@@ -321,3 +321,26 @@ def test_the_public_data_sets_load_from_local_copies():
     imdb = load("imdb", {"data.train_rows": 200, "data.test_rows": 100})
     assert imdb.labels == ("neg", "pos") and 0.35 < imdb.row_labels[imdb.public_test].mean() < 0.65
     assert load("ag-news").labels == ("World", "Sports", "Business", "Sci/Tech")
+
+
+def test_a_protected_units_number_of_rows_moves_no_other_unit(tmp_path):
+    def sizes(first, settings):
+        rows = [f"text,yes,p{p}" for p in range(50) for _ in range(5 if p else first)]
+        (tmp_path / "t.csv").write_text("\n".join(["text,label,user", *rows]))
+        common = {"data.train_rows": 30, "data.labels": ["yes", "no"]}
+        return load(tmp_path / "t.csv", common | settings).train_units
+
+    person = {"privacy.unit": "person", "data.person": "user", "federation.clients": 2}
+    assert sizes(5, person) == sizes(30, person) == [15, 15]
+    client = {"privacy.unit": "client", "privacy.trust": "central"}
+    with pytest.raises(FedprivError, match="secret number of rows"):
+        sizes(5, client | {"federation.partition": "column", "federation.column": "user"})
+
+
+def test_a_site_that_serves_takes_a_text_of_any_length(tmp_path):
+    path = tmp_path / "t.csv"
+    path.write_text(f"text,label\nshort,yes\n{'x' * 300_000},no\n")
+    data = experiment_from({"data.source": str(path), "data.labels": ["yes", "no"]}).data
+    with pytest.raises(FedprivError, match="the limit"):
+        read_site(data, path, "classification")
+    assert read_site(data, path, "classification", strict=False).labels.tolist() == [0, 1]

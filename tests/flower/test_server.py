@@ -1,4 +1,5 @@
 import json
+import os
 
 import numpy as np
 import pytest
@@ -119,6 +120,8 @@ def test_a_foreign_strategy_gets_no_exact_score_and_no_second_reply(run):
         run(strategy=Greedy())
     with pytest.raises(FedprivError, match="part of the guarantee"):
         run(guarantee("client", "central"), strategy=stock.FedAvg())
+    with pytest.raises(FedprivError, match="no ε could be claimed"):
+        run(guarantee("record", "central") | {"federation.strategy": "fedavg"}, strategy=Curious())
 
 
 def test_a_strategy_object_sets_the_guarantee(run):
@@ -200,6 +203,12 @@ def test_a_resumed_run_keeps_its_plan(run, monkeypatch, tmp_path):
     interrupted(run, monkeypatch, own, tmp_path / "cut", 3)
     with pytest.raises(FedprivError, match="fixed by the run's plan"):
         fedpriv.resume(tmp_path / "cut", {"federation.rounds": 9})
+    with pytest.raises(FedprivError, match="no ε could be claimed"):
+        fedpriv.resume(tmp_path / "cut", strategy=stock.FedAvg(), quiet=True)
+    rows.write_text("text,label\n" + "bad,no\ngood,yes\n" * 40)
+    with pytest.raises(FedprivError, match=r"rows\.csv has changed"):
+        fedpriv.resume(tmp_path / "cut", quiet=True)
     rows.write_text("text,label\n" + "good,yes\nbad,no\n" * 41)
+    os.utime(rows, (0, 0))
     with pytest.raises(FedprivError, match="have changed"):
         fedpriv.resume(tmp_path / "cut", quiet=True)

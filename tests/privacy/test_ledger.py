@@ -95,8 +95,10 @@ def test_a_paid_run_id_buys_no_other_job_or_export(ledger):
     assert refused(ledger, charge(export="shuffled"), attempt=2) == "data-changed"
 
 
-@pytest.mark.parametrize(("first", "second"), [("none", "record"), ("record", "person")])
-def test_a_run_for_a_smaller_unit_leaves_no_budget_for_a_larger(ledger, first, second):
+@pytest.mark.parametrize(
+    ("first", "second"), [("none", "record"), ("record", "person"), ("person", "record")]
+)
+def test_a_run_for_one_unit_leaves_no_budget_for_another(ledger, first, second):
     cost = charge(unit=first, epsilon=math.inf if first == "none" else 1.0)
     ask(ledger, cost, budget=Budget(math.inf, 1))
     assert ledger.spent(second).epsilon == math.inf

@@ -91,3 +91,8 @@ def test_an_adaptive_bound_keeps_to_its_limits():
 def test_a_mechanism_without_real_noise_is_refused(noise):
     with pytest.raises(FedprivError):
         Mechanism(noise)
+
+
+def test_a_float32_update_of_millions_of_values_is_clipped_to_the_bound():
+    clipped = clip_and_sum(torch.full((1, 5_000_003), 0.3), 1.0)
+    assert float(clipped.total.double().norm()) == pytest.approx(1, abs=1e-6)

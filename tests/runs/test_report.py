@@ -7,9 +7,9 @@ from typer.testing import CliRunner
 
 from fedpriv.cli.reports import app
 from fedpriv.errors import FedprivError
+from fedpriv.privacy.statement import shown_epsilon
 from fedpriv.runs.card import read_inputs
 from fedpriv.runs.comparison import Comparison
-from fedpriv.runs.pages import rounded_up
 from fedpriv.runs.report import report_page, write_report
 from tests.runs.examples import example_grid, example_result
 
@@ -44,7 +44,7 @@ def test_a_run_with_no_scores_or_history_still_has_a_report(tmp_path):
     [(3.0, "3"), (2.9991, "3"), (3.001, "3.01"), (0.05001, "0.0501"), (0, "0")],
 )
 def test_epsilon_is_never_shown_smaller_than_it_is(epsilon, shown):
-    assert rounded_up(epsilon) == shown
+    assert shown_epsilon(epsilon) == shown
 
 
 def test_the_model_card_has_the_statement_and_no_trace_of_the_source(tmp_path):

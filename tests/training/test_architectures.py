@@ -168,3 +168,18 @@ def test_a_model_that_feels_padding_takes_its_rows_one_at_a_time(tmp_path):
     task = tiny_task(tmp_path, "convbert", lora_targets=["query", "value"])
     assert task.most_rows == 1
     assert_exact(task, replace(random_rows(6, longest=30), units=np.array([0, 0, 1, 2, 3, 3])))
+
+
+@pytest.mark.parametrize("architecture", ["electra", "mpnet"])
+def test_weights_that_make_padding_spoil_a_row_let_no_row_affect_another(tmp_path, architecture):
+    task = tiny_task(tmp_path, architecture, tune="full")
+    task.model.get_input_embeddings().weight.data[task.backbone.pad] = 3e38
+    parameters, short = task.initial_parameters(), [[5, 6], [7, 8, 9], [9, 5]]
+    alone, beside = (Rows.of([*short, last], [0, 1, 0, 1]) for last in ([], [5, 6, 7, 8, 9]))
+    losses = [task.predict(parameters, task.prepare(rows)).loss[:3] for rows in (alone, beside)]
+    assert np.isfinite(losses).all() and np.array_equal(*losses)
+    one, other = (
+        clipped_gradient(task, parameters, private_member(task, rows, 1e-3)).total
+        for rows in (alone, beside)
+    )
+    assert float((one - other).norm()) == pytest.approx(1e-3, rel=1e-3)

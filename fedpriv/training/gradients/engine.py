@@ -239,7 +239,12 @@ class _Step:
             values = values[work.owners[rows[0]]]
         zeros = np.zeros(len(rows), np.int64)
         alone = replace(
-            work, units=zeros, owners=zeros, weights=work.weights[rows], sizes=work.sizes[rows]
+            work,
+            units=zeros,
+            owners=zeros,
+            weights=work.weights[rows],
+            sizes=work.sizes[rows],
+            widths=None,
         )
         step = _Step(
             self.engine, lambda i, tape: self.losses(rows[i], tape), alone, 1, None, values

@@ -1,7 +1,7 @@
 """The rows of one step, and how they are cut into passes through the model."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -16,7 +16,7 @@ class Work:
 
     A row's loss is multiplied by its weight. A microbatch holds rows whose `sizes` add up to
     `budget` at most; if they will be `padded`, each counts as much as the largest. Where
-    `most_rows` is given, it is the limit instead.
+    `most_rows` is given, it is the limit instead. Rows whose `widths` differ never share one.
     """
 
     units: Indices
@@ -26,11 +26,24 @@ class Work:
     budget: int
     padded: bool = False
     most_rows: int | None = None
+    widths: Indices | None = None
 
     @classmethod
     def to_score(cls, sizes: Indices, budget: int, padded: bool, most_rows: int | None) -> Self:
         same = np.zeros(len(sizes), np.int64)
         return cls(same, same, np.ones(len(sizes)), sizes, budget, padded, most_rows)
+
+    def apart(self, units: Indices) -> Self:
+        """Pads no unit to the length of another.
+
+        Whoever chooses the weights can make padding spoil a row. One long row would then decide
+        what all the rows beside it contribute.
+        """
+        if not self.padded:
+            return self
+        longest = np.zeros(units.max(initial=-1) + 1, np.int64)
+        np.maximum.at(longest, units, self.sizes)
+        return replace(self, widths=longest[units])
 
     def ordered(self) -> Indices:
         """Owners, and units within them, stay together, and like sizes are neighbours."""
@@ -40,6 +53,8 @@ class Work:
 
     def fitting(self, rows: Indices) -> int:
         """How many of the leading `rows` fit in a microbatch. One always does."""
+        if self.widths is not None and len(rows):
+            rows = rows[: run_lengths(self.widths[rows[: self.most_rows or self.budget]])[0]]
         if self.most_rows:
             return min(self.most_rows, len(rows))
         sizes = self.sizes[rows[: self.budget]]
