@@ -23,7 +23,7 @@ from fedpriv.training.optimizers import SGD, make_optimizer
 from fedpriv.training.task import Parameters, Task
 
 # A piece of a cohort holds this many trainable values, and its optimizer a few times as many.
-PIECE_VALUES = 1 << 23
+PIECE_VALUES = 1 << 25
 # Joining the members' rows copies them, so a piece holds no more than this many inputs.
 PIECE_INPUTS = 1 << 24
 

@@ -178,7 +178,7 @@ class _Step:
         values: Tensor | None,
     ) -> None:
         self.engine, self.losses, self.work, self.values = engine, losses, work, values
-        flat = torch.zeros(owners, engine.size, dtype=engine.dtype, device=engine.device)
+        flat = _zeros(owners, engine.size, engine.dtype, engine.device)
         unknown = partial(flat.new_full, fill_value=torch.nan)
         units = int(work.units.max(initial=-1)) + 1
         self.sums = Sums(flat, unknown((units,)), unknown((len(work.units),)))
@@ -302,6 +302,13 @@ class _Step:
                 f'{tuple(losses.shape)}. Use reduction="none", and average within each row.'
             )
         return losses
+
+
+def _zeros(rows: int, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """NumPy asks for huge pages. Torch's small ones can cost more in faults than the gradient."""
+    if device.type == "cpu" and dtype == torch.float32:
+        return torch.from_numpy(np.zeros((rows, size), np.float32))
+    return torch.zeros(rows, size, dtype=dtype, device=device)
 
 
 def _check_rows_are_apart(tape: Tape, losses: Tensor, sources: list[Tensor]) -> None:

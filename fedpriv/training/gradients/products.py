@@ -3,11 +3,15 @@
 Torch's own float32 product goes through MKL, which runs at half the speed on AMD processors.
 """
 
+import os
 import platform
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+# oneDNN's default of 1,024 kept kernels fragments the heap by gigabytes over a long run.
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
 
 # With fewer multiply-adds, or a thinner side, a call to oneDNN costs more than it saves.
 _LEAST_WORK, _LEAST_SIDE = 1 << 22, 24
