@@ -30,6 +30,11 @@ def recipes() -> dict[str, Path]:
 
 def find_experiment(name: str | os.PathLike[str]) -> Path:
     path = Path(name).expanduser()
+    if path.is_file() and path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".parquet", ".jsonl"):
+        raise FedprivError(
+            f"{name} looks like data. Make an experiment with `fedpriv init`, and name the file "
+            "there as data.source."
+        )
     if path.is_file():
         return path
     if recipe := recipes().get(str(name).replace("_", "-")):

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from fedpriv.experiment.rules import check_combination
 
@@ -66,6 +66,13 @@ class Data(Section):
     """The sheet of a workbook that has several."""
     public: bool | None = None
     """Run a study: repeatable, scored exactly, and not protected. True for built-in data."""
+
+    @field_validator("labels", mode="before")
+    @classmethod
+    def _numbers_as_names(cls, labels: Any) -> Any:
+        if not isinstance(labels, list):
+            return labels
+        return [str(label) if type(label) is int else label for label in labels]
 
     @property
     def built_in(self) -> str | None:

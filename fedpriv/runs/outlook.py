@@ -25,6 +25,8 @@ class Outlook:
     plan: Plan
     trainable: int | None
     """Roughly, from the model's config. None if that cannot be had."""
+    notes: Sequence[str] = ()
+    """About the files, for their holder's eyes only."""
 
     @property
     def privacy(self) -> dict[str, Any]:
@@ -104,7 +106,13 @@ class Outlook:
         }
 
     def __repr__(self) -> str:
-        sections = [self._work(), self._table(), self._prospects(), statement(self.plan)]
+        sections = [
+            self.notes,
+            self._work(),
+            self._table(),
+            self._prospects(),
+            statement(self.plan),
+        ]
         return "\n\n".join(
             "\n".join(textwrap.fill(line, 100) for line in lines) for lines in sections if lines
         )
@@ -153,18 +161,17 @@ class Outlook:
 
 
 def outlook_for(experiment: Experiment, rows: Sequence[int] | None = None) -> Outlook:
-    if rows is None:
-        data = load_federation(experiment)
-        facts = Facts.of(data.train_units, data.test_units, data.labels)
-    else:
-        facts = _facts_from_counts(experiment, rows)
-    return outlook_of(plan_with_defaults(experiment, facts))
+    if rows is not None:
+        return outlook_of(plan_with_defaults(experiment, _facts_from_counts(experiment, rows)))
+    data = load_federation(experiment)
+    facts = Facts.of(data.train_units, data.test_units, data.labels)
+    return outlook_of(plan_with_defaults(experiment, facts), data.notes)
 
 
-def outlook_of(plan: Plan) -> Outlook:
+def outlook_of(plan: Plan, notes: Sequence[str] = ()) -> Outlook:
     model, classes = plan.experiment.model, len(plan.facts.labels)
     size = estimate_size(model, classes or 2 * (model.task == "classification"))
-    return Outlook(plan, size.trainable if size else None)
+    return Outlook(plan, size.trainable if size else None, notes)
 
 
 def _facts_from_counts(experiment: Experiment, rows: Sequence[int]) -> Facts:

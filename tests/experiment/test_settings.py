@@ -156,3 +156,13 @@ def test_a_starter_overwrites_nothing(tmp_path):
     with pytest.raises(FedprivError, match="exists already"):
         write_starter("demo", tmp_path, flower=False)
     assert (tmp_path / "experiment.toml").read_text() == "mine"
+
+
+def test_classes_may_be_listed_as_numbers():
+    assert experiment_from({"data.source": "x", "data.labels": [0, 1]}).data.labels == ["0", "1"]
+
+
+def test_a_data_file_in_place_of_an_experiment_says_what_to_do(tmp_path):
+    (tmp_path / "rows.csv").write_text("text,label")
+    with pytest.raises(FedprivError, match="fedpriv init"):
+        load_experiment(tmp_path / "rows.csv")
