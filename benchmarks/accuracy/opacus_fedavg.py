@@ -17,18 +17,22 @@ from fedpriv.experiment.files import experiment_from
 from fedpriv.training.features import Encoder
 
 ROUNDS, SAMPLE_RATE, DELTA = 30, 0.5, 1e-5
-LEARNING_RATES, CLIP_NORMS = (3, 10, 30, 100), (0.3, 1.0)
+LEARNING_RATES, CLIP_NORMS = (10, 30, 100), (0.3, 1.0)
 
 
 class Rival:
-    """Reads the last layer, mean-pooled and normalised, as sentence-transformers gives it."""
+    """Reads the last layer, mean-pooled, normalised, and centred by the exact mean.
+
+    That mean is not charged. Without it, e5's features need more steps than the grid allows.
+    """
 
     def __init__(self, settings: dict[str, Any]) -> None:
         self.settings = settings
         data = load_federation(experiment_from(settings))
         rows = data.tokenised(settings["model.name"], settings["data.max_length"])
         features = Encoder(settings["model.name"]).pooled_features(rows)
-        self.features = nn.functional.normalize(torch.from_numpy(features))
+        normalised = nn.functional.normalize(torch.from_numpy(features))
+        self.features = nn.functional.normalize(normalised - normalised.mean(0))
         self.labels, self.classes = torch.from_numpy(rows.labels), len(data.labels)
 
     def tuned(self, epsilon: float, seeds: range) -> float:
@@ -40,7 +44,7 @@ class Rival:
     def accuracy(self, epsilon: float, seed: int, learning_rate: float, clip_norm: float) -> float:
         data = load_federation(experiment_from(self.settings | {"seed": seed}))
         torch.manual_seed(seed)
-        layer = nn.Linear(self.features.shape[1], self.classes)
+        layer = nn.Linear(self.features.shape[1], self.classes, bias=False)
         model, total = GradSampleModule(layer), sum(data.train_units)
         values = torch.zeros_like(nn.utils.parameters_to_vector(layer.parameters()))
         for _ in range(ROUNDS):
