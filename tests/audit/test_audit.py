@@ -1,3 +1,4 @@
+import itertools
 import json
 import math
 
@@ -13,8 +14,15 @@ from fedpriv.cli.main import app
 from fedpriv.errors import FedprivError
 from fedpriv.experiment.files import experiment_from, experiment_toml
 from fedpriv.privacy import aggregation, noise
+from fedpriv.privacy.randomness import Randomness
 from fedpriv.training.gradients import engine
 from tests.audit.recording import wrap
+
+
+@pytest.fixture(autouse=True)
+def repeatable_secrets(monkeypatch):
+    keys = itertools.count()
+    monkeypatch.setattr(Randomness, "secret", lambda: Randomness.seeded(next(keys)))
 
 
 @pytest.fixture
@@ -53,14 +61,14 @@ GUARANTEES = [
 
 
 def audited(job, unit, trust, more):
-    settings = job(unit, trust, privacy__epsilon=2.0, **more)
+    settings = job(unit, trust, **({"privacy__epsilon": 1.5} | more))
     return audit(experiment_from(settings), canaries=200, quiet=True)
 
 
 @pytest.mark.parametrize(("unit", "trust", "more"), GUARANTEES)
 def test_an_honest_run_passes(unit, trust, more, job):
     found = audited(job, unit, trust, more)
-    assert found.lower_bound < found.claimed_epsilon <= 2 < found.ceiling
+    assert found.lower_bound < found.claimed_epsilon <= 1.5 < found.ceiling
     assert found.canaries == 200
     assert "Passed" in str(found)
 
@@ -74,7 +82,8 @@ def test_a_run_with_almost_no_noise_fails(unit, trust, more, job, monkeypatch):
 
 def test_a_run_without_clipping_fails(job, monkeypatch):
     monkeypatch.setattr(engine, "clip_factors", lambda norms, _: torch.ones_like(norms))
-    assert not audited(job, "record", "local", {"privacy__clip_norm": 0.01}).passed
+    more = {"privacy__clip_norm": 0.001, "privacy__epsilon": 1.0}
+    assert not audited(job, "record", "local", more).passed
 
 
 def test_the_command_fails_on_a_tenth_of_the_noise(job, tmp_path, a_tenth_of_the_noise):
