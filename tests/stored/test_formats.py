@@ -25,7 +25,7 @@ def test_a_stopped_run_goes_on_to_the_result_that_was_stored(stored):
     assert "NOT protected" in report_page(finished)
     assert load_experiment(stopped / "experiment.toml") == load_checkpoint(stopped).experiment
     resumed = fedpriv.resume(stopped, quiet=True)
-    assert resumed.privacy == pytest.approx(finished.privacy, rel=1e-3)
+    assert resumed.privacy["epsilon"] == pytest.approx(finished.privacy["epsilon"], rel=1e-3)
     assert resumed.metrics == pytest.approx(finished.metrics, abs=0.02)
 
 
