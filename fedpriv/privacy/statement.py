@@ -7,8 +7,8 @@ from typing import Any
 from fedpriv.privacy.plan import Plan
 
 WHAT_IS_HIDDEN = {
-    "record": "any one row: its text and its label",
-    "person": "all that any one person has at a client: their texts and their labels",
+    "record": "all that any one row says",
+    "person": "all the rows that any one person has at a client",
     "client": "all the data of any one client",
 }
 NOT_COVERED = {
@@ -65,6 +65,7 @@ def statement(plan: Plan, *, own_code: bool = False) -> list[str]:
     meaning = f"is right at most {math.ceil(1000 * guess) / 10:g}% of the time"
     limits = ["other runs on the same data, whose ε add up", NOT_COVERED[privacy.unit]]
     limits += ["response times, which the server can watch"]
+    sizes = "" if privacy.unit == "client" else f"their sizes and where each {privacy.unit} is, "
     if own_code:
         limits += ["client code that passes anything from one client to another, or sends it out"]
     return [
@@ -72,8 +73,8 @@ def statement(plan: Plan, *, own_code: bool = False) -> list[str]:
         f"Protected: {WHAT_IS_HIDDEN[privacy.unit]}. Somebody who knows all the other data, and "
         f"must guess at even odds whether this was used, {meaning}.",
         f"From whom: {_adversary(plan)}",
-        "Treated as public: the clients, their sizes and which of them a row is at, the names of "
-        "columns and labels, the settings, and any public test rows.",
+        f"Treated as public: the clients, {sizes}the names of columns and labels, the settings, "
+        "and any public test rows.",
         f"Not covered: {'; '.join(limits)}.",
     ]
 
