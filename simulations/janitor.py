@@ -15,11 +15,14 @@ INNER = "ray"  # Ray opens its own folder to everybody, so it gets one inside a 
 
 
 def processes_in(folder: str) -> list[psutil.Process]:
-    """Ray's processes name its folder in their arguments, or descend from one that does."""
-    found = []
+    """Ray's daemons name its folder in their arguments, and its agents keep their logs there."""
+    found, inner = [], os.path.join(folder, INNER)
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
-            if any(os.path.join(folder, INNER) in word for word in process.cmdline()):
+            words = process.cmdline()
+            if words and words[0].startswith("ray::"):
+                words = [file.path for file in process.open_files()]
+            if any(inner in word for word in words):
                 found += [process, *process.children(recursive=True)]
     return found
 
