@@ -1,7 +1,10 @@
+import itertools
 import os
 from pathlib import Path
 
 import pytest
+
+from fedpriv.privacy.randomness import Randomness
 
 
 @pytest.fixture(scope="session")
@@ -31,3 +34,10 @@ def real_data():
     if not folder or not Path(folder, "ag_news").is_dir():
         pytest.skip("FEDPRIV_DATA does not name a folder with the real data sets")
     return Path(folder)
+
+
+@pytest.fixture
+def repeatable_secrets(monkeypatch):
+    """For statistical checks: each secret stream is new, but the same whenever the test runs."""
+    numbers = itertools.count()
+    monkeypatch.setattr(Randomness, "secret", lambda: Randomness.seeded("test", next(numbers)))

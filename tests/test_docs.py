@@ -95,6 +95,7 @@ def test_a_pages_commands_run(page, shrunk):
         assert done.exit_code == 0, done.output
 
 
+@pytest.mark.usefixtures("repeatable_secrets")
 def test_the_python_page_runs(shrunk):
     names = {}
     exec("\n".join(blocks("docs/python.md", "python")), names)

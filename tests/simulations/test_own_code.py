@@ -27,6 +27,7 @@ def test_a_users_client_trains_keeps_its_state_and_gets_a_run_folder(simulate, s
     assert result.privacy["epsilon"] is None and (result.folder / "report.html").exists()
 
 
+@pytest.mark.usefixtures("repeatable_secrets")
 def test_under_dp_fedavg_it_gets_an_epsilon_and_reports_nothing(simulate):
     result = simulate(
         clients=400,

@@ -5,7 +5,7 @@ import numpy as np
 import torch
 
 
-def test_the_examples_in_the_docs_run_and_learn(capsys):
+def test_the_examples_in_the_docs_run_and_learn(capsys, repeatable_secrets):
     page = (Path(__file__).parents[2] / "docs" / "engine.md").read_text(encoding="utf-8")
     loop, client, rule = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     names = {}
