@@ -1,4 +1,4 @@
-"""Flower's own simulator and strategies. Each worker loads the model once, and has one core."""
+"""Flower's own simulator and strategies. Each worker loads the model once."""
 
 import sys
 import time
@@ -74,6 +74,8 @@ def serve(grid, context):
 if __name__ == "__main__":
     # Ray's API server would ask cloud metadata addresses where it runs.
     with mock.patch("ray._private.node.Node.start_api_server"):
-        resources = {"client_resources": {"num_cpus": 1, "num_gpus": 0}}
+        # An ALBERT client takes 11 GB, so they go one at a time, as by Flower's default.
+        cores = 2 if sys.argv[1] == "albert" else 1
+        resources = {"client_resources": {"num_cpus": cores, "num_gpus": 0}}
         nodes = len(plain.read_job(FOLDER)["train"])
         run_simulation(server_app, client_app, nodes, backend_config=resources)
