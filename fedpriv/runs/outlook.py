@@ -65,9 +65,9 @@ class Outlook:
         experiment, clients = self.plan.experiment, self.plan.facts.clients
         privacy, more = experiment.privacy, WEAK / (self.signal_to_noise or WEAK)
         units = {"record": "rows", "person": "persons", "client": "clients"}[privacy.unit]
-        advice = [f"about {more:.2g} times as many {units}", "a larger privacy.epsilon"]
+        advice = [f"about {math.ceil(more):,} times as many {units}", "a larger privacy.epsilon"]
         if privacy.trust == "local" and clients > 2:
-            gain = f"up to {math.sqrt(clients):.2g} times less noise"
+            gain = f"up to {math.sqrt(clients):.1f} times less noise"
             advice.insert(0, f'privacy.trust = "distributed", for {gain}')
         if experiment.model.tune == "full" or (
             experiment.model.tune == "lora" and experiment.model.task == "classification"
