@@ -88,5 +88,6 @@ def flower_project(experiment: Path) -> str:
             "folder": str(experiment.parent),
         },
     }
-    project = {"name": "fedpriv-experiment", "version": "1.0.0", "dependencies": ["fedpriv"]}
+    # Flower would fetch a dependency called fedpriv from PyPI, and prefer it to the installed one.
+    project = {"name": "fedpriv-experiment", "version": "1.0.0", "dependencies": []}
     return tomli_w.dumps({"project": project, "tool": {"flwr": {"app": app}}})
