@@ -1,8 +1,9 @@
-"""Start or join Ray so that it calls nobody, listens on loopback only, and leaves nothing."""
+"""Start or join Ray so that it calls nobody, admits only this run, and leaves nothing."""
 
 import contextlib
 import logging
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -68,6 +69,7 @@ def _start(stack: contextlib.ExitStack, options: dict[str, Any]) -> None:
     command = [sys.executable, "-P", janitor.__file__, folder]
     pipes: dict[str, Any] = dict.fromkeys(["stdout", "stderr"], subprocess.DEVNULL)
     watcher = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True, **pipes)
+    stack.enter_context(_token())
     stack.callback(_stop, folder, watcher)
     # Without cluster support Ray binds to loopback. Its own processes read the variable.
     os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"
@@ -82,6 +84,20 @@ def _start(stack: contextlib.ExitStack, options: dict[str, Any]) -> None:
             _temp_dir=os.path.join(folder, janitor.INNER),
             **options,
         )
+
+
+@contextlib.contextmanager
+def _token() -> Iterator[None]:
+    """Without one, any user of this machine could run code in the workers, beside the rows."""
+    from ray._private.authentication_test_utils import reset_auth_token_state
+
+    secret = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    try:
+        with mock.patch.dict(os.environ, secret):
+            reset_auth_token_state()  # Ray reads both once a process, unless told to forget.
+            yield
+    finally:
+        reset_auth_token_state()
 
 
 def _stop(folder: str, watcher: "subprocess.Popen[bytes]") -> None:

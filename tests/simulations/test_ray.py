@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import signal
+import subprocess
 import sys
 from unittest import mock
 
@@ -45,6 +46,25 @@ def test_one_process_and_two_workers_give_the_same_study(small, tmp_path):
         assert listening
         assert all((getattr(ip, "ipv4_mapped", None) or ip).is_loopback for ip in listening)
         assert not any("dashboard.py" in " ".join(process.cmdline()) for process in descendants())
+        assert reads_the_cluster(os.environ)
+        assert not reads_the_cluster({k: v for k, v in os.environ.items() if "RAY_AUTH" not in k})
+    assert "RAY_AUTH_TOKEN" not in os.environ
+
+
+def reads_the_cluster(environment):
+    """Whether another process gets an answer from the Ray that this test has started."""
+    import ray
+
+    address = ray.get_runtime_context().gcs_address
+    code = (
+        "import grpc, os; token = os.environ.get('RAY_AUTH_TOKEN');"
+        f"channel = grpc.insecure_channel({address!r}, [('grpc.enable_http_proxy', 0)]);"
+        "call = channel.unary_unary('/ray.rpc.NodeInfoGcsService/GetAllNodeInfo');"
+        "call(b'', 20, token and [('authorization', 'Bearer ' + token)])"
+    )
+    asked = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True)
+    assert not asked.returncode or b"UNAUTHENTICATED" in asked.stderr, asked.stderr
+    return not asked.returncode
 
 
 def test_a_cell_run_three_times_leaves_no_process_even_when_interrupted_or_killed(tmp_path):
