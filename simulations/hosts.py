@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from flwr.app import Context, Error, Message, RecordDict
 
+from fedpriv.experiment.settings import Experiment
 from fedpriv.flower.failures import failure_text
-from fedpriv.flower.numpy_client import ClientFn, numpy_client_reply
+from fedpriv.flower.numpy_client import ClientFn, ContractError, numpy_client_reply
 from fedpriv.strategies.collecting import Collected, Collector
 
 FIRST_NODE = 2  # Flower keeps the node ids below this for its server.
@@ -45,6 +46,7 @@ class OwnCodeHost(Host):
 
     client_fn: ClientFn
     clients: int
+    experiment: Experiment
 
     def answer(self, message: Message, states: States) -> Message:
         node = message.metadata.dst_node_id
@@ -58,6 +60,8 @@ class OwnCodeHost(Host):
         return reply
 
     def describe(self, error: Exception) -> str:
+        if isinstance(error, ContractError):
+            return str(error)
         frames = traceback.extract_tb(error.__traceback__)
         where = "".join(traceback.format_list(frames[-3:]))
-        return f"{failure_text(error)}\n{where}".rstrip()
+        return f"{failure_text(error, self.experiment)}\n{where}".rstrip()

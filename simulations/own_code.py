@@ -47,7 +47,8 @@ def simulate_own_code(
     arrays = to_record(_first_arrays(client_fn, plan, initial))
     progress.status("Starting the clients")
     workers = simulator.workers(plan.experiment.runtime, plan.clients_per_round, show_output=True)
-    grid = SimulatedGrid(workers, OwnCodeHost(client_fn, clients), [1.0] * clients)
+    host = OwnCodeHost(client_fn, clients, plan.experiment)
+    grid = SimulatedGrid(workers, host, [1.0] * clients)
     coordinator = Coordinator(plan, grid.nodes, timeout=None)
     if isinstance(strategy, FedAvg) and strategy.streams:
         strategy.begin(coordinator)

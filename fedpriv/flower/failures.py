@@ -4,10 +4,10 @@ from fedpriv.errors import FedprivError
 from fedpriv.experiment.settings import Experiment
 
 
-def failure_text(error: Exception, experiment: Experiment | None = None) -> str:
-    if experiment is None or experiment.data.is_study or not experiment.privacy.is_private:
+def failure_text(error: Exception, experiment: Experiment) -> str:
+    if experiment.data.is_study or not experiment.privacy.is_private:
         return str(error) if isinstance(error, FedprivError) else f"{type(error).__name__}: {error}"
     return (
         f"{type(error).__name__}. Its text could quote private rows, so it is withheld. To see "
-        "it, run the experiment on stand-in data with data.public = true."
+        'it, run on stand-in data with no privacy (privacy.unit = "none", or FedAvg).'
     )

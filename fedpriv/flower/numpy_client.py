@@ -14,12 +14,16 @@ from fedpriv.strategies.protocol import ARRAYS, METRICS, WEIGHT
 ClientFn = Callable[[Context], Any]
 
 
+class ContractError(FedprivError):
+    """The user's code does not do what a NumPyClient must. The text quotes no data."""
+
+
 def make_client(client_fn: ClientFn, context: Context) -> NumPyClient:
     made = client_fn(context)
     # Flower's tutorials return `client.to_client()`, which keeps the NumPyClient inside.
     client = getattr(made, "numpy_client", made)
     if not isinstance(client, NumPyClient):
-        raise FedprivError(f"client_fn must return a NumPyClient, not {type(made).__name__}.")
+        raise ContractError(f"client_fn must return a NumPyClient, not {type(made).__name__}.")
     return client
 
 
@@ -41,7 +45,7 @@ def fit_reply(
 ) -> Message:
     fitted, rows, metrics = _triple(client.fit, parameters, config, "arrays")
     if len(fitted) != len(parameters):
-        raise FedprivError(f"fit was given {len(parameters)} arrays, and returned {len(fitted)}.")
+        raise ContractError(f"fit was given {len(parameters)} arrays, and returned {len(fitted)}.")
     arrays = to_record(dict(zip(parameters, fitted, strict=True)))
     return Message(RecordDict({ARRAYS: arrays, METRICS: _report(rows, metrics)}), reply_to=message)
 
@@ -51,7 +55,7 @@ def _triple(
 ) -> tuple[Any, Any, Any]:
     returned = method(list(parameters.values()), dict(config))
     if not (isinstance(returned, tuple) and len(returned) == 3 and isinstance(returned[2], dict)):
-        raise FedprivError(f"{method.__name__} must return ({first}, number of rows, metrics).")
+        raise ContractError(f"{method.__name__} must return ({first}, number of rows, metrics).")
     return returned
 
 

@@ -78,3 +78,20 @@ def test_memory_stays_flat_over_200_rounds(simulate):
     )
     # Keeping one model a round would take 120 MB.
     assert sizes[-1] - sizes[49] < 30e6
+
+
+def test_under_dp_fedavg_an_error_shows_its_line_and_not_its_text(simulate):
+    class Quoting(Halfway):
+        def fit(self, parameters, config):
+            return float("".join(["Ann", " Lee"]))
+
+    class Short(Halfway):
+        def fit(self, parameters, config):
+            return parameters
+
+    private = {"strategy": DPFedAvg(), "initial_parameters": [np.zeros(2)]}
+    with pytest.raises(FedprivError, match=r"(?s)ValueError.*withheld.*return float") as caught:
+        simulate(Quoting, **private)
+    assert "Ann Lee" not in str(caught.value)
+    with pytest.raises(FedprivError, match="fit must return"):
+        simulate(Short, **private)
