@@ -62,7 +62,7 @@ def resume(
 ) -> Result:
     """Go on with a simulation that was stopped. Only `runtime` settings may be overridden."""
     from fedpriv.runs.checkpoint import load_checkpoint
-    from fedpriv.runs.freshness import refuse_newer_data
+    from fedpriv.runs.freshness import refuse_changed_data
 
     path = Path(folder).expanduser().absolute()
     if changed := [key for key in overrides or {} if not key.startswith("runtime.")]:
@@ -76,7 +76,7 @@ def resume(
     if checkpoint.names:
         raise FedprivError(f"{folder} was run with real sites. Use `fedpriv server resume`.")
     loaded = load_experiment(checkpoint.experiment, overrides)
-    refuse_newer_data(loaded, path)
+    refuse_changed_data(checkpoint, path)
     from fedpriv.simulations.experiments import simulate_experiment
 
     with Progress(quiet=quiet) as progress, _simulator(simulator) as shared:

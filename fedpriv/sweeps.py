@@ -22,9 +22,10 @@ from fedpriv.experiment.files import (
 )
 from fedpriv.experiment.settings import Experiment
 from fedpriv.privacy.statement import shown_epsilon
+from fedpriv.runs.checkpoint import has_checkpoint, load_checkpoint
 from fedpriv.runs.comparison import Comparison
-from fedpriv.runs.folder import CHECKPOINT_FILE, RESULT_FILE
-from fedpriv.runs.freshness import refuse_newer_data
+from fedpriv.runs.folder import RESULT_FILE
+from fedpriv.runs.freshness import refuse_changed_data
 from fedpriv.runs.pages import setting
 from fedpriv.runs.progress import Progress
 from fedpriv.runs.result import Result
@@ -53,12 +54,13 @@ def sweep(
         for number, (digest, (planned, varied)) in enumerate(points.items(), 1):
             title = ", ".join(f"{key} = {setting(value)}" for key, value in varied.items())
             path = next(folder.glob(f"*_{digest}"), folder / f"{_file_name(varied)}_{digest}")
-            refuse_newer_data(planned, path)
+            if has_checkpoint(path):
+                refuse_changed_data(load_checkpoint(path), path)
             done = (path / RESULT_FILE).exists()
             progress.note(f"Run {number}/{len(points)}: {title}{' (done already)' * done}")
             if done:
                 results.append(Result.load(path))
-            elif (path / CHECKPOINT_FILE).exists():
+            elif has_checkpoint(path):
                 # Starting over would spend the budget of its finished rounds a second time.
                 runtime = {k: v for k, v in planned.settings().items() if k.startswith("runtime.")}
                 results.append(resume(path, runtime, simulator=simulator, quiet=True))

@@ -1,5 +1,6 @@
 import csv
 import os
+import subprocess
 import time
 
 import pytest
@@ -72,9 +73,12 @@ def test_features_are_computed_once_and_what_is_done_is_skipped(experiment, tmp_
 
     fedpriv.sweep(experiment, BUDGETS, {"federation.rounds": 2}, out=out, quiet=True)
     assert len(finished(out)) == 6, "another experiment is not taken for done"
-    os.utime(tmp_path / "t.csv", (time.time() + 5,) * 2)
-    with pytest.raises(FedprivError, match=r"t\.csv has changed since"):
+    # An older export that is moved into place keeps its own time.
+    os.utime(tmp_path / "t.csv", (time.time() - 3600,) * 2)
+    with pytest.raises(FedprivError, match=r"t\.csv has changed since") as caught:
         fedpriv.sweep(experiment, BUDGETS, out=out, quiet=True)
+    subprocess.run([*str(caught.value).split("`")[1].split(), tmp_path / "t.csv"], check=True)
+    assert len(fedpriv.sweep(experiment, BUDGETS, out=out, quiet=True).results) == 2
 
 
 def test_an_interrupted_run_goes_on_and_repeats_no_round(experiment, tmp_path, monkeypatch):

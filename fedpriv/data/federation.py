@@ -1,6 +1,6 @@
 """An experiment's data: one table of the rows in use, and each client's positions in it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -9,11 +9,11 @@ import numpy as np
 
 from fedpriv.data.corpus import Corpus, gather, numbered, person_hint, wanted_columns
 from fedpriv.data.grids import folded
-from fedpriv.data.labels import checked_classes, find_classes
+from fedpriv.data.labels import checked_classes, find_classes, value_key
 from fedpriv.data.partitions import ByOwner
 from fedpriv.data.placement import NOBODY, Placement, Units, place
 from fedpriv.data.rows import Indices, Rows
-from fedpriv.data.sources import Source, read_file, read_source
+from fedpriv.data.sources import Source, file_times, read_file, read_source
 from fedpriv.data.tables import Table
 from fedpriv.data.tokenising import cut_note, load_tokenizer, tokenise
 from fedpriv.errors import FedprivError
@@ -40,6 +40,7 @@ class FederatedData:
     # The file or column value of each client, where one decides it.
     names: list[str] = field(default_factory=list)
     is_study: bool = False
+    file_times: dict[str, str] = field(default_factory=dict)
 
     def tokenised(self, model_name: str, max_length: int) -> Rows:
         """Tokenise the rows in use. If `max_length` cuts some, `notes` gains a line on it."""
@@ -78,6 +79,7 @@ def load_federation(experiment: Experiment) -> FederatedData:
     data, federation = experiment.data, experiment.federation
     wanted = wanted_columns(data, experiment.model.task, data.person, federation.column)
     _refuse_leaks(experiment)
+    times = file_times(data)
     source = read_source(data, wanted, as_files=federation.partition == "files")
     partition = federation.partition or ("files" if source.one_file_per_client else "iid")
     _refuse_subsets_of_secret_sizes(experiment, partition)
@@ -86,7 +88,7 @@ def load_federation(experiment: Experiment) -> FederatedData:
         notes.append(f"{source.test[0].path} is not used, since other rows are scored.")
     tables, at_server = [*source.train, *tests], experiment.scored_at_server
     private = len(source.train if at_server else tables)
-    corpus = gather(tables, data, _classes(experiment, tables), with_persons=private)
+    corpus = gather(tables, data, _classes(experiment, tables, partition), with_persons=private)
     if experiment.privacy.unit == "record" and not data.built_in:
         notes += person_hint(source.train, wanted_columns(data, experiment.model.task))
 
@@ -116,15 +118,15 @@ def load_federation(experiment: Experiment) -> FederatedData:
         partition=partition,
         names=[] if placed.groups is None else [names[group] for group in placed.groups],
         is_study=data.is_study,
+        file_times=times,
     )
 
 
 def read_site(data: Data, path: Path, task: str, *, strict: bool = True) -> Corpus:
     """Read one site's file. Unless `strict`, an unusable row is a blank and a note."""
-    table = read_file(data, path, wanted_columns(data, task, data.person))
-    table = replace(table, cuts_long_cells=not strict)
+    table = read_file(data, path, wanted_columns(data, task, data.person), strict=strict)
     corpus = gather([table], data, _listed_classes(data, task), with_persons=1, strict=strict)
-    if data.person is None:
+    if data.person is None and strict:
         corpus.notes.extend(person_hint([table], wanted_columns(data, task)))
     return corpus
 
@@ -186,12 +188,20 @@ def _test_tables(experiment: Experiment, source: Source) -> list[Table]:
     return source.test if data.holdout is None else []
 
 
-def _classes(experiment: Experiment, tables: Sequence[Table]) -> tuple[str, ...]:
+def _classes(experiment: Experiment, tables: Sequence[Table], partition: str) -> tuple[str, ...]:
     data, task = experiment.data, experiment.model.task
     if task != "classification" or data.labels is not None:
         return _listed_classes(data, task)
-    secret = experiment.privacy.is_private and not data.is_study
-    return find_classes(tables, data.label, secret=secret)
+    unit = "none" if data.is_study else experiment.privacy.unit
+    column = experiment.federation.column if unit == "client" else data.person
+
+    def owners(table: Table) -> Iterable[object]:
+        if column and table.has(column):
+            return map(value_key, table.column(column))
+        whole = unit == "client" and partition == "files"
+        return ((table, 0 if whole else row) for row in range(len(table)))
+
+    return find_classes(tables, data.label, "row" if unit == "record" else unit, owners)
 
 
 def _listed_classes(data: Data, task: str) -> tuple[str, ...]:

@@ -11,12 +11,20 @@ from pathlib import Path
 
 from fedpriv.errors import FedprivError
 
-# A row that is not empty: the number of its first line, and its cells.
+# A row that is not empty: the number of its first line, and its cells, if they can be told.
 Line = tuple[int, list[str]]
+# Where the faults of single rows are noted, and those rows kept as blanks. None raises them.
+Faults = list[str] | None
 
 DELIMITERS = ",;\t|"
 _ROWS_SAMPLED = 200
 _ROWS_ABOVE_HEADER = 30
+
+
+def report(fault: str, faults: Faults) -> None:
+    if faults is None:
+        raise FedprivError(fault) from None
+    faults.append(fault)
 
 
 def folded(name: str) -> str:
@@ -37,6 +45,7 @@ def split(
     delimiter: str | None,
     columns: Sequence[str] | None,
     wanted: Sequence[str],
+    faults: Faults,
 ) -> list[Line]:
     """Cut delimited text into cells."""
     if hint := re.match(r'"?sep=(.)"?\n', text, re.IGNORECASE):  # Excel's own way to say it.
@@ -48,12 +57,12 @@ def split(
         delimiter = max(DELIMITERS, key=lambda d: _fit(path, sample, d, columns, wanted))
     if len(delimiter) != 1 or delimiter in '"\r\n':
         raise FedprivError(f"`delimiter` must be one character, such as ';', not {delimiter!r}.")
+    if delimiter != "\t":
+        return list(_lines(path, text, delimiter, quoted=True, faults=faults))
     try:
         return list(_lines(path, text, delimiter, quoted=True))
     except FedprivError:
         # Spreadsheets quote the cells of a TSV file; in most other programs a quote is just text.
-        if delimiter != "\t":
-            raise
         return list(_lines(path, text, delimiter, quoted=False))
 
 
@@ -65,7 +74,12 @@ def row_naming(lines: Sequence[Line], wanted: Sequence[str]) -> int | None:
 
 
 def header_and_body(
-    path: Path, lines: list[Line], columns: Sequence[str] | None, wanted: Sequence[str], word: str
+    path: Path,
+    lines: list[Line],
+    columns: Sequence[str] | None,
+    wanted: Sequence[str],
+    word: str,
+    faults: Faults,
 ) -> tuple[list[str], list[Line], list[str]]:
     """The column names, the rows of data with a cell for each, and notes on what was skipped."""
     if not lines:
@@ -85,36 +99,49 @@ def header_and_body(
     # Every row may end in a spare delimiter. If only some do, their cells have slipped.
     usual = max(_usual_width(body), len(trimmed(names))) if body else 0
     for number, row in body:
-        if len(row) != usual or (usual > len(names) and any(map(str.strip, row[len(names) :]))):
-            raise FedprivError(
+        slipped = len(row) != usual or (usual > len(names) and trimmed(row[len(names) :]))
+        if row and slipped:
+            report(
                 f"{path}, {word} {number} has {len(row)} cells, but there are {len(names)} column "
                 "names. Put quotes around any text that holds a delimiter or a line break. Set "
-                "`delimiter` if it was mistaken, or `columns` if the file has no header."
+                "`delimiter` if it was mistaken, or `columns` if the file has no header.",
+                faults,
             )
+        if slipped:
+            row[:] = [""] * usual
     return names[:usual], body, notes
 
 
-def _lines(path: Path, text: str, delimiter: str, *, quoted: bool) -> Iterator[Line]:
+def _lines(
+    path: Path, text: str, delimiter: str, *, quoted: bool, faults: Faults = None
+) -> Iterator[Line]:
     # A cell's length is judged in one place, `Table`, whatever the format.
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    stream = io.StringIO(text)
     reader = csv.reader(
-        io.StringIO(text),
+        stream,
         delimiter=delimiter,
         quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
         skipinitialspace=True,
         strict=True,
     )
-    number = 1
-    try:
-        for row in reader:
-            if any(map(str.strip, row)):
+    number, start, read_twice = 1, 0, 0
+    while start < len(text):
+        try:
+            if any(map(str.strip, row := next(reader))):
                 yield number, row
-            number = reader.line_num + 1
-    except csv.Error:
-        raise FedprivError(
-            f"{path}, line {number}: a quote is not closed where its cell ends. Inside a "
-            'quoted cell, write a quote twice (""). Check too that the file was not cut short.'
-        ) from None
+        except csv.Error:
+            report(
+                f"{path}, line {number}: a quote is not closed where its cell ends. Inside a "
+                'quoted cell, write a quote twice (""). Check too that the file was not cut short.',
+                faults,
+            )
+            yield number, []
+            # The open quote must not take the following rows with it.
+            stream.seek(start)
+            stream.readline()
+            read_twice = reader.line_num - number
+        number, start = reader.line_num - read_twice + 1, stream.tell()
 
 
 def _fit(

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -36,8 +36,13 @@ def checked_classes(names: Sequence[str]) -> tuple[str, ...]:
     return tuple(names)
 
 
-def find_classes(tables: Sequence[Table], column: str, *, secret: bool) -> tuple[str, ...]:
-    """The classes that the files name, or else the column's values in their commonest spelling."""
+def find_classes(
+    tables: Sequence[Table], column: str, unit: str, owners: Callable[[Table], Iterable[object]]
+) -> tuple[str, ...]:
+    """The classes that the files name, or else the column's values in their commonest spelling.
+
+    `unit` is the word for what is protected, or "none", and `owners` tells each row's unit.
+    """
     first = tables[0]
     if named := first.classes.get(first.names[first.position(column)]):
         return checked_classes(named)
@@ -63,20 +68,32 @@ def find_classes(tables: Sequence[Table], column: str, *, secret: bool) -> tuple
             "data.label to the column of classes, group a quantity into a few ranges, or list "
             "the classes in data.labels."
         )
-    # Class names are published with the model, so a stray cell must not become one.
-    lone = {key for key in keys if rows[key] == 1}
-    if secret and lone and rows.total() >= _FEWEST_ROWS_TO_DOUBT_A_CLASS:
-        where, cell = next(
-            (table.where(row), cell)
-            for table in tables
-            for row, cell in enumerate(table.column(column))
-            if value_key(cell) in lone
-        )
-        raise FedprivError(
-            f"{where}: no other row has the label {listed([cell])}, and the names of classes are "
-            "not kept secret. Correct it, or list the classes in data.labels."
-        )
+    if unit != "none" and rows.total() >= _FEWEST_ROWS_TO_DOUBT_A_CLASS:
+        _refuse_lone_classes(tables, column, unit, owners)
     return tuple(names)
+
+
+def _refuse_lone_classes(
+    tables: Sequence[Table], column: str, unit: str, owners: Callable[[Table], Iterable[object]]
+) -> None:
+    """Class names are published with the model, so no single unit may bring one in."""
+    firsts: dict[str, tuple[object, Table, int]] = {}
+    shared = {""}
+    for table in tables:
+        cells = table.column(column)
+        keys = {cell: value_key(cell) for cell in set(cells)}
+        for row, (key, owner) in enumerate(
+            zip(map(keys.__getitem__, cells), owners(table), strict=True)
+        ):
+            if key not in shared and firsts.setdefault(key, (owner, table, row))[0] != owner:
+                shared.add(key)
+    for key, (_, table, row) in firsts.items():
+        if key not in shared:
+            raise FedprivError(
+                f"{table.where(row)}: no other {unit} has the label "
+                f"{listed([table.column(column)[row]])}, and the names of classes are not kept "
+                "secret. Correct it, or list the classes in data.labels."
+            )
 
 
 def label_numbers(table: Table, column: str, classes: Sequence[str]) -> Indices:

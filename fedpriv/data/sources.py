@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from pathlib import Path
 
 from fedpriv.data import demo
@@ -27,11 +28,13 @@ def text_columns(data: Data) -> list[str]:
     return [data.text] if isinstance(data.text, str) else data.text
 
 
-def read_file(data: Data, path: Path, wanted: Sequence[str], prefix: str = "data.") -> Table:
+def read_file(
+    data: Data, path: Path, wanted: Sequence[str], prefix: str = "data.", *, strict: bool = True
+) -> Table:
     """A fault names the setting that mends it, after `prefix`: data.sheet, or --sheet."""
     options = data.model_dump(include={"columns", "encoding", "delimiter", "sheet"})
     try:
-        return read_table(path, wanted=wanted, **options)
+        return read_table(path, wanted=wanted, strict=strict, **options)
     except FedprivError as error:
         message = re.sub(f"`({'|'.join(options)})`", rf"{prefix}\1", str(error))
         named = {data.person: "person", data.label: "label"}
@@ -59,6 +62,18 @@ def read_source(data: Data, wanted: Sequence[str], *, as_files: bool = False) ->
     if path.exists() or path.suffix.lower() in SUFFIXES or not could_be_hub_id:
         return Source([read_file(data, path, wanted)])
     return _from_hub(data.source, data.label)
+
+
+def file_times(data: Data) -> dict[str, str]:
+    """When each of the user's files was written. Unlike a digest or a size, that shows no row."""
+    times = {}
+    for name in filter(None, [None if data.built_in else data.source, data.public_test]):
+        source = Path(name).expanduser()
+        for file in source.iterdir() if source.is_dir() else [source]:
+            if file.is_file() and (file == source or file.suffix.lower() in SUFFIXES):
+                written = datetime.fromtimestamp(file.stat().st_mtime, UTC)
+                times[str(file)] = f"{written:%Y-%m-%dT%H:%M:%S.%fZ}"
+    return times
 
 
 def _from_folder(data: Data, folder: Path, wanted: Sequence[str], as_files: bool) -> Source:

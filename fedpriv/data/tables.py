@@ -5,17 +5,18 @@ import math
 import warnings
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from fedpriv.data import grids
-from fedpriv.data.grids import Line, folded
+from fedpriv.data.grids import Faults, Line, folded, report
 from fedpriv.errors import FedprivError
 
 MAX_FILE_BYTES = 1_000_000_000
 MAX_ROWS = 10_000_000
 MAX_CELL_CHARACTERS = 100_000
+_FAULTS_SHOWN = 10
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".data", ".parquet", ".xlsx", ".xlsm", *JSON_SUFFIXES)
@@ -90,13 +91,16 @@ def read_table(
     delimiter: str | None = None,
     sheet: str | None = None,
     wanted: Sequence[str] = (),
+    strict: bool = True,
 ) -> Table:
     """Read a table that has at least one row and every `wanted` column.
 
     `wanted` also tells the header from a title above it, and the data's sheet from the others.
-    `columns` names the columns of a file with no header.
+    `columns` names the columns of a file with no header. Unless `strict`, no single row is an
+    error: one that cannot be read is noted, and left with empty cells.
     """
     suffix = path.suffix.lower()
+    faults: Faults = None if strict else []
     if suffix in _OTHER_SPREADSHEETS:
         raise FedprivError(f"{path}: {suffix} files cannot be read. Save it as .xlsx or .csv.")
     try:
@@ -104,12 +108,13 @@ def read_table(
         if suffix == ".parquet":
             table = _read_parquet(path)
         elif suffix in (".xlsx", ".xlsm"):
-            table = _read_workbook(path, columns, sheet, wanted)
+            table = _read_workbook(path, columns, sheet, wanted, faults)
         elif suffix in JSON_SUFFIXES:
-            table = _read_json(path, _decoded(path, encoding))
+            table = _read_json(path, _decoded(path, encoding, faults), faults)
         else:
-            lines = grids.split(path, _decoded(path, encoding), delimiter, columns, wanted)
-            table = _from_lines(path, lines, columns, wanted, "line")
+            text = _decoded(path, encoding, faults)
+            lines = grids.split(path, text, delimiter, columns, wanted, faults)
+            table = _from_lines(path, lines, columns, wanted, "line", faults)
     except OSError as error:
         raise FedprivError(f"{path} cannot be read: {error.strerror or error}.") from None
     if not len(table):
@@ -117,7 +122,8 @@ def read_table(
     _check_size(path, rows=len(table))
     for name in wanted:
         table.position(name)
-    return table
+    notes = (*table.notes, *(faults or [])[:_FAULTS_SHOWN])
+    return replace(table, notes=notes, cuts_long_cells=not strict)
 
 
 def from_arrow(path: Path, arrow: Any) -> Table:
@@ -161,7 +167,12 @@ def _check_size(path: Path, size: int = 0, rows: int = 0) -> None:
         )
 
 
-def _decoded(path: Path, encoding: str) -> str:
+def _whole(text: str) -> str:
+    """Half of an escaped emoji, as left by a cut, is no valid text for a tokenizer."""
+    return text.encode(errors="replace").decode()
+
+
+def _decoded(path: Path, encoding: str, faults: Faults) -> str:
     try:
         return path.read_text(encoding).removeprefix("\ufeff")
     except LookupError:
@@ -169,16 +180,23 @@ def _decoded(path: Path, encoding: str) -> str:
     except UnicodeError as error:
         before = error.object[: error.start] if isinstance(error, UnicodeDecodeError) else b""
         line = before.count(b"\n") + 1
-        raise FedprivError(
+        report(
             f"{path}, line {line}: this is not {encoding} text. Save the file as UTF-8 (in Excel, "
-            '"CSV UTF-8"), or set `encoding` to the one it has, such as "cp1252" or "utf-16".'
-        ) from None
+            '"CSV UTF-8"), or set `encoding` to the one it has, such as "cp1252" or "utf-16".',
+            faults,
+        )
+        return path.read_text(encoding, "replace").removeprefix("\ufeff")
 
 
 def _from_lines(
-    path: Path, lines: list[Line], columns: Sequence[str] | None, wanted: Sequence[str], word: str
+    path: Path,
+    lines: list[Line],
+    columns: Sequence[str] | None,
+    wanted: Sequence[str],
+    word: str,
+    faults: Faults,
 ) -> Table:
-    names, body, notes = grids.header_and_body(path, lines, columns, wanted, word)
+    names, body, notes = grids.header_and_body(path, lines, columns, wanted, word, faults)
     kept_names, cells = [], []
     for position, name in enumerate(names):
         column = [row[position].strip() for _, row in body]
@@ -203,7 +221,11 @@ def _read_parquet(path: Path) -> Table:
 
 
 def _read_workbook(
-    path: Path, columns: Sequence[str] | None, sheet: str | None, wanted: Sequence[str]
+    path: Path,
+    columns: Sequence[str] | None,
+    sheet: str | None,
+    wanted: Sequence[str],
+    faults: Faults,
 ) -> Table:
     with warnings.catch_warnings(action="ignore"):  # About styles and rules that are not read.
         sheets = dict(_sheets(path, sheet))
@@ -216,7 +238,7 @@ def _read_workbook(
     lines = sheets[fitting[0]] if fitting else []
     width = max([len(columns or ()), *(len(row) for _, row in lines)])
     padded = [(number, row + [""] * (width - len(row))) for number, row in lines]
-    return _from_lines(path, padded, columns, wanted, "row")
+    return _from_lines(path, padded, columns, wanted, "row", faults)
 
 
 def _sheets(path: Path, chosen: str | None) -> Iterator[tuple[str, list[Line]]]:
@@ -230,7 +252,7 @@ def _sheets(path: Path, chosen: str | None) -> Iterator[tuple[str, list[Line]]]:
                 if chosen is None or folded(chosen) == folded(sheet.title):
                     sheet.reset_dimensions()  # Many programs write a wrong size.
                     rows = (
-                        grids.trimmed([as_text(unescape(as_text(cell))) for cell in row])
+                        grids.trimmed([_whole(as_text(unescape(as_text(cell)))) for cell in row])
                         for row in sheet.iter_rows(values_only=True)
                     )
                     yield sheet.title, [line for line in enumerate(rows, 1) if line[1]]
@@ -240,27 +262,29 @@ def _sheets(path: Path, chosen: str | None) -> Iterator[tuple[str, list[Line]]]:
         ) from None
 
 
-def _read_json(path: Path, text: str) -> Table:
-    records, word = _json_records(path, text)
+def _read_json(path: Path, text: str, faults: Faults) -> Table:
+    records, word = _json_records(path, text, faults)
     names: dict[str, str] = {}
     rows: list[tuple[int, dict[str, str]]] = []
     for number, record in records:
         if not isinstance(record, dict):
-            raise FedprivError(f'{path}, {word} {number}: expected an object like {{"text": …}}.')
-        # Half of an escaped emoji, as left by a cut, is no valid text for a tokenizer.
+            report(f'{path}, {word} {number}: expected an object like {{"text": …}}.', faults)
+            rows.append((number, {}))
+            continue
         row = {
-            names.setdefault(folded(key), key.strip()): as_text(v).encode(errors="replace").decode()
-            for key, v in record.items()
+            names.setdefault(folded(key), key.strip()): _whole(as_text(value))
+            for key, value in record.items()
         }
         if len(row) < len(record):
-            raise FedprivError(f"{path}, {word} {number}: two keys have one name. Rename one.")
-        if any(row.values()):
+            report(f"{path}, {word} {number}: two keys have one name. Rename one.", faults)
+            rows.append((number, {}))
+        elif any(row.values()):
             rows.append((number, row))
     cells = [[row.get(name, "") for _, row in rows] for name in names.values()]
     return Table(path, tuple(names.values()), [number for number, _ in rows], cells, word)
 
 
-def _json_records(path: Path, text: str) -> tuple[list[tuple[int, object]], str]:
+def _json_records(path: Path, text: str, faults: Faults) -> tuple[list[tuple[int, object]], str]:
     """The records of one document, or of one value a line, whatever the file is called."""
     values: list[tuple[int, object]] = []
     decoder, position, line = json.JSONDecoder(), 0, 1
@@ -274,9 +298,13 @@ def _json_records(path: Path, text: str) -> tuple[list[tuple[int, object]], str]
         try:
             value, position = decoder.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
-            line = getattr(error, "lineno", line)
             cause = getattr(error, "msg", "it is too large or too deeply nested")
-            raise FedprivError(f"{path}, line {line}: this is not valid JSON: {cause}.") from None
+            fault = (
+                f"{path}, line {getattr(error, 'lineno', line)}: this is not valid JSON: {cause}."
+            )
+            # In one large document, a line is no row.
+            report(fault, faults if values or path.suffix.lower() != ".json" else None)
+            value, position = None, text.find("\n", start) + 1 or len(text)
         values.append((line, value))
         line += text.count("\n", start, position)
     if len(values) == 1 and (records := _unwrapped(values[0][1])) is not None:

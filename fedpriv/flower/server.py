@@ -136,6 +136,7 @@ class _Run:
             names=list(setup.roster.names),
             arrays=setup.task.initial_parameters(),
             given=list(setup.given),
+            file_times=setup.data.file_times,
         )
         state.save(self.folder)
         return state

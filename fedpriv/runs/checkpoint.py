@@ -17,7 +17,17 @@ from fedpriv.runs.folder import CHECKPOINT_FILE, write_whole
 
 FORMAT = 1
 TENSOR_GROUPS = ("arrays", "strategy", "average")
-PLAIN_FIELDS = ("run", "names", "given", "round", "clip_norm", "statistics", "history", "scores")
+PLAIN_FIELDS = (
+    "run",
+    "names",
+    "given",
+    "round",
+    "clip_norm",
+    "statistics",
+    "history",
+    "scores",
+    "file_times",
+)
 
 
 @dataclass
@@ -38,6 +48,8 @@ class Checkpoint:
     history: list[dict[str, Any]] = field(default_factory=list)
     scores: dict[str, Any] | None = None
     """The final scores. Kept, since noising them a second time would cost budget."""
+    file_times: dict[str, str] = field(default_factory=dict)
+    """When each data file had last been written, as the run began."""
 
     def save(self, folder: Path) -> None:
         tensors = {

@@ -2,24 +2,22 @@
 
 from pathlib import Path
 
-from fedpriv.data.tables import SUFFIXES
+from fedpriv.data.sources import file_times
 from fedpriv.errors import FedprivError
-from fedpriv.experiment.settings import Experiment
-from fedpriv.runs.folder import EXPERIMENT_FILE
+from fedpriv.runs.checkpoint import Checkpoint
 
 
-def refuse_newer_data(experiment: Experiment, run: Path) -> None:
+def refuse_changed_data(state: Checkpoint, run: Path) -> None:
     """Rows are held out by position, so after a mere re-sorting, trained rows would be scored too.
 
-    A run folder holds no digest of private rows, so only the files' times can tell.
+    A digest of the rows would let a reader of the run folder test guesses about them, so only the
+    files' times can tell.
     """
-    data, begun = experiment.data, run / EXPERIMENT_FILE
-    names = filter(None, [None if data.built_in else data.source, data.public_test])
-    for source in map(Path, names) if begun.exists() else ():
-        for file in source.iterdir() if source.is_dir() else [source]:
-            is_table = file.is_file() and (file == source or file.suffix.lower() in SUFFIXES)
-            if is_table and file.stat().st_mtime > begun.stat().st_mtime:
-                raise FedprivError(
-                    f"{file} has changed since the run in {run}. To train on the new rows, which "
-                    "spends the budget again, start anew in another folder with --out."
-                )
+    for file, written in file_times(state.experiment.data).items():
+        if (before := state.file_times.get(file)) != written:
+            undo = f" If it has the same rows in the same order, `touch -d {before}` on it says so."
+            raise FedprivError(
+                f"{file} has changed since the run in {run}. To train on the new rows, which "
+                f"spends the budget again, start anew in another folder with --out."
+                + (undo if before else "")
+            )

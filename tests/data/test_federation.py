@@ -14,6 +14,7 @@ from fedpriv.errors import FedprivError
 from fedpriv.experiment.files import experiment_from
 
 PERSONS = {"privacy.unit": "person", "data.person": "patient_id"}
+CLIENTS = {"privacy.unit": "client", "privacy.trust": "central"}
 BY_BRANCH = {"federation.partition": "column", "federation.column": "branch"}
 
 
@@ -227,6 +228,12 @@ def relabelled(labels):
         (relabelled(["a", "b", "#N/A"]), {}, "line 4: the label is missing"),
         (relabelled("abc"), {"data.labels": ["a", "b"]}, "line 4: the label 'c'.*data.labels"),
         (relabelled([*"ab" * 20, "Ann Lee"]), {}, "line 42: no other row has.*data.labels"),
+        (
+            relabelled([*"abab", *"cc", *"ab" * 20]),
+            BY_BRANCH | CLIENTS,
+            "line 6: no other client has",
+        ),
+        (relabelled([*"abab", *"cc", *"ab" * 20]), PERSONS, "line 6: no other person has"),
         (relabelled("aaa"), {}, "has 1 different values"),
         (relabelled(np.arange(3000) * 1.5), {}, "line 2 onward.*3,000 different.*data.label"),
         (relabelled(np.arange(300) // 2 * 7), {}, "group a quantity"),
@@ -344,3 +351,42 @@ def test_a_site_that_serves_takes_a_text_of_any_length(tmp_path):
     with pytest.raises(FedprivError, match="the limit"):
         read_site(data, path, "classification")
     assert read_site(data, path, "classification", strict=False).labels.tolist() == [0, 1]
+
+
+CSV = b"text,label\none,a\n%s\ntwo,b\n" + b'"three\nlines\nlong",a\nx,y,z\n'
+JSON_LINES = b'{"text": "one", "label": "a"}\n%s\n{"text": "two", "label": "b"}\n'
+
+
+@pytest.mark.parametrize(
+    ("name", "row", "read"),
+    [
+        ("t.csv", b"a comma, unquoted,a", ""),
+        ("t.csv", b"no label", ""),
+        ("t.csv", b'"never closed,a', ""),
+        ("t.csv", b'"closed" early,a', ""),
+        ("t.csv", b"caf\xe9,a", "caf\ufffd"),
+        ("t.jsonl", b'{"text": "cut sh', ""),
+        ("t.jsonl", b"7", ""),
+        ("t.jsonl", b'{"text": "x", "Text": "y", "label": "a"}', ""),
+    ],
+)
+def test_at_a_site_that_has_joined_a_broken_line_changes_no_other_row(tmp_path, name, row, read):
+    path, is_csv = tmp_path / name, name == "t.csv"
+    path.write_bytes((CSV if is_csv else JSON_LINES) % row)
+    data = experiment(path, {"data.labels": ["a", "b"]}).data
+    with pytest.raises(FedprivError, match=f"line {2 + is_csv}"):
+        read_site(data, path, "classification")
+    corpus = read_site(data, path, "classification", strict=False)
+    assert corpus.texts == ["one", read, "two", *["three\nlines\nlong", ""] * is_csv]
+    assert f"line {2 + is_csv}" in corpus.notes[0]
+    assert not is_csv or any("line 8 has 3 cells" in note for note in corpus.notes)
+
+
+def test_half_an_emoji_in_a_workbook_is_still_text_for_a_tokenizer(tmp_path):
+    import openpyxl
+
+    book = openpyxl.Workbook()
+    for row in (["text", "label"], ["cut _xD83D_", "a"], ["whole", "b"]):
+        book.active.append(row)
+    book.save(tmp_path / "t.xlsx")
+    assert load(tmp_path / "t.xlsx").texts == ["cut ?", "whole"]
