@@ -2,7 +2,11 @@
 
 from huggingface_hub import snapshot_download, try_to_load_from_cache
 
-MODELS = ("sentence-transformers/all-MiniLM-L6-v2", "google/bert_uncased_L-2_H-128_A-2")
+MODELS = (
+    "intfloat/e5-small-v2",
+    "sentence-transformers/all-MiniLM-L6-v2",
+    "google/bert_uncased_L-2_H-128_A-2",
+)
 
 if __name__ == "__main__":
     for name in MODELS:

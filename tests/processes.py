@@ -9,6 +9,8 @@ import uuid
 
 import psutil
 
+from tests.deployment.loopback import free_port
+
 FEDPRIV = [sys.executable, "-m", "fedpriv"]
 
 
@@ -24,6 +26,17 @@ def wait_for(condition, seconds=180):
     while not condition():
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.02)
+
+
+def flower_settings(home):
+    """For `flwr run`: a home folder and ports of its own, but the usual cache of models."""
+    return {
+        "HOME": str(home),
+        "HF_HOME": os.environ.get("HF_HOME", os.path.expanduser("~/.cache/huggingface")),
+        "FLWR_HOME": str(home / ".flwr"),
+        "FLWR_LOCAL_CONTROL_API_PORT": str(free_port()),
+        "FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": str(free_port()),
+    }
 
 
 class Family(contextlib.AbstractContextManager):
