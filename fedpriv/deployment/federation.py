@@ -12,8 +12,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from fedpriv.deployment.certificates import fingerprint
+from fedpriv.deployment.ledger import NAME_PATTERN
 from fedpriv.errors import FedprivError
-from fedpriv.privacy.ledger import NAME_PATTERN
 from fedpriv.runs.folder import write_whole
 
 SiteName = Annotated[str, Field(pattern=NAME_PATTERN)]

@@ -9,6 +9,7 @@ from flwr.app import Error, Message, RecordDict
 from pydantic import ValidationError
 
 from fedpriv.deployment.federation import faults, printable
+from fedpriv.deployment.ledger import Budget, Charge, LedgerError, Refusal
 from fedpriv.deployment.messages import (
     EXPERIMENT,
     FAILED,
@@ -24,7 +25,6 @@ from fedpriv.deployment.workshop import Workshop
 from fedpriv.errors import FedprivError
 from fedpriv.experiment.settings import Experiment, chosen
 from fedpriv.flower.internals import to_bytes
-from fedpriv.privacy.ledger import Budget, Charge, LedgerError, Refusal
 from fedpriv.strategies.protocol import (
     RECORD,
     Instruction,

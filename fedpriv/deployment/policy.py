@@ -8,8 +8,8 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from fedpriv.deployment.federation import SiteName
+from fedpriv.deployment.ledger import Budget, Refusal
 from fedpriv.experiment.settings import Data, Name, Names, Positive, Runtime, Section
-from fedpriv.privacy.ledger import Budget, Refusal
 
 # All that a server ever learns of a refusal is one of these keys.
 RULES = {

@@ -3,8 +3,8 @@
 import math
 import textwrap
 
+from fedpriv.deployment.ledger import Entry
 from fedpriv.deployment.site import Site
-from fedpriv.privacy.ledger import Entry
 
 _PROTECTS = {
     "record": "each single row",

@@ -26,10 +26,10 @@ from fedpriv.deployment.federation import (
     new_folder,
     public_pem,
 )
+from fedpriv.deployment.ledger import Ledger, Refusal
 from fedpriv.deployment.policy import SiteSettings
 from fedpriv.errors import FedprivError
 from fedpriv.experiment.validation import dotted_keys, read_toml, validated
-from fedpriv.privacy.ledger import Ledger, Refusal
 from fedpriv.privacy.masking import Keyring
 
 SETTINGS_FILE = "site.toml"
@@ -60,7 +60,8 @@ class Site:
         self.folder = folder
         self.settings = validated(SiteSettings, read_toml(folder / SETTINGS_FILE))
         self.name, self.policy = self.settings.name, self.settings.policy
-        self.ledger = Ledger(folder / self.settings.ledger.folder, self.settings.ledger.name)
+        ledger = self.settings.ledger
+        self.ledger = Ledger(folder / ledger.folder, ledger.name, apart=folder)
         self.data_path = folder / self.settings.data.source
         self.application_path = folder / f"{self.name}.application.json"
 

@@ -14,10 +14,10 @@ from typer.testing import CliRunner
 from fedpriv.cli.main import app
 from fedpriv.deployment.certificates import issue, make_authority
 from fedpriv.deployment.coordinator import Coordinator
+from fedpriv.deployment.ledger import Refusal
 from fedpriv.deployment.policy import Policy
 from fedpriv.deployment.site import Site
 from fedpriv.errors import FedprivError
-from fedpriv.privacy.ledger import Refusal
 from tests.deployment.loopback import free_port
 from tests.deployment.processes import made_up_rows, write_rows
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import fedpriv
+from fedpriv.deployment.ledger import Budget, Ledger
 from fedpriv.experiment.files import load_experiment
-from fedpriv.privacy.ledger import Budget, Ledger
 from fedpriv.runs.checkpoint import load_checkpoint
 from fedpriv.runs.report import report_page
 from fedpriv.vertical.fixed_point import decode

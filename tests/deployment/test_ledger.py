@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
+from fedpriv.deployment.ledger import Budget, Charge, Ledger, LedgerError, Refusal
 from fedpriv.errors import FedprivError
-from fedpriv.privacy.ledger import Budget, Charge, Ledger, LedgerError, Refusal
 
 BUDGET = Budget(6.0, 1e-4)
 
@@ -163,3 +163,19 @@ def test_processes_that_share_a_ledger_neither_overspend_nor_answer_twice(ledger
     assert len(set(shared)) == 1
     assert sum(granted) == 20
     assert ledger.spent("record").epsilon == 6.0
+
+
+def test_a_ledger_restored_from_an_older_backup_forgets_no_charge_and_no_attempt(tmp_path):
+    books, backup = tmp_path / "ledgers", tmp_path / "backup"
+    Ledger.create(books, "notes")
+    ask(Ledger(books, "notes", apart=tmp_path))
+    shutil.copytree(books, backup)
+    ask(Ledger(books, "notes", apart=tmp_path), attempt=2)
+    ask(Ledger(books, "notes", apart=tmp_path), charge("two"))
+    shutil.rmtree(books)
+    backup.rename(books)
+    restored = Ledger(books, "notes", apart=tmp_path)
+    assert refused(restored, charge("three")) == "budget"
+    assert refused(restored, attempt=2, request="other weights") == "attempt"
+    ask(restored, attempt=3)
+    assert Ledger(books, "notes").spent("record") == (6.0, 2e-5)

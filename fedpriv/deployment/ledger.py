@@ -7,10 +7,9 @@ chosen after seeing the ones before. Every reply is stored before it leaves.
 import datetime
 import hashlib
 import math
-import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from decimal import Decimal
 from pathlib import Path
 from typing import Literal, NamedTuple, Self
@@ -19,6 +18,7 @@ from filelock import FileLock
 from pydantic import BaseModel, ConfigDict, Field
 
 from fedpriv.errors import FedprivError
+from fedpriv.runs.folder import write_whole
 
 NAME_PATTERN = r"^[a-z0-9][a-z0-9_-]{0,62}$"
 
@@ -80,13 +80,18 @@ class _Book(BaseModel):
 
 
 class Ledger:
-    """Several processes may share one ledger: each change is made under a lock, on a fresh read."""
+    """Several processes may share one ledger: each change is made under a lock, on a fresh read.
 
-    def __init__(self, folder: Path, name: str) -> None:
+    Each change also goes to a copy in the folder `apart`, which makes up for whatever a ledger
+    that was restored from an older backup lacks.
+    """
+
+    def __init__(self, folder: Path, name: str, apart: Path | None = None) -> None:
         if not re.fullmatch(NAME_PATTERN, name):
             raise FedprivError(f"A ledger's name takes a-z, 0-9, - and _ only, not {name!r}.")
         self.name = name
         self.path = folder / f"{name}.ledger"
+        self._copies = [apart / f"{name}.ledger-copy"] if apart else []
         self._lock = FileLock(folder / f"{name}.lock")
 
     @classmethod
@@ -99,7 +104,7 @@ class Ledger:
             marker = ledger.path.with_suffix(".started")
             if not ledger.path.exists() and not marker.exists():
                 ledger._write(_Book(name=name))
-                _write_durably(marker, b"")
+                write_whole(marker, b"", private=True)
         ledger.entries()
         return ledger
 
@@ -137,7 +142,7 @@ class Ledger:
             older = entry.answers.get(stage)
             entry.answers[stage] = Answer(attempt=attempt, request=request, reply=_digest(reply))
             entry.replies += 1
-            _write_durably(self._reply_path(entry, stage, attempt), reply)
+            write_whole(self._reply_path(entry, stage, attempt), reply, private=True)
         if older is not None:
             self._reply_path(entry, stage, older.attempt).unlink(missing_ok=True)
         return reply
@@ -160,15 +165,23 @@ class Ledger:
     @contextmanager
     def _editing(self) -> Iterator[_Book]:
         with self._lock:
-            book = self._read()
-            before = book.model_copy(deep=True)
+            before, book = self._load(self.path), self._read()
             yield book
             if book != before:
                 self._write(book)
 
     def _read(self) -> _Book:
+        book = self._load(self.path)
+        for copy in self._copies:
+            with suppress(LedgerError):  # The next change writes it anew.
+                for run, entry in self._load(copy).entries.items():
+                    if book.entries.setdefault(run, entry).replies < entry.replies:
+                        book.entries[run] = entry
+        return book
+
+    def _load(self, path: Path) -> _Book:
         try:
-            seal, _, body = self.path.read_bytes().partition(b"\n")
+            seal, _, body = path.read_bytes().partition(b"\n")
             if seal != _digest(body).encode():
                 raise ValueError("its checksum does not match")
             book = _Book.model_validate_json(body)
@@ -176,29 +189,15 @@ class Ledger:
                 raise ValueError(f"it is the ledger of {book.name!r}")
         except (OSError, ValueError) as error:
             raise LedgerError(
-                f"The ledger {self.path} is lost or damaged ({error}). Without it the budget "
+                f"The ledger {path} is lost or damaged ({error}). Without it the budget "
                 "spent is unknown, so this site answers nothing. Restore its latest copy."
             ) from None
         return book
 
     def _write(self, book: _Book) -> None:
         body = book.model_dump_json(indent=1).encode()
-        _write_durably(self.path, _digest(body).encode() + b"\n" + body)
-
-
-def _write_durably(path: Path, content: bytes) -> None:
-    """Replaces a file whole, for its owner's eyes only, in a way that survives a power cut."""
-    draft = path.with_name(f"{path.name}.partial")
-    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
+        for path in (self.path, *self._copies):
+            write_whole(path, _digest(body).encode() + b"\n" + body, private=True)
 
 
 def _admit(book: _Book, charge: Charge, budget: Budget) -> Entry:
