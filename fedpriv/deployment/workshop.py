@@ -1,7 +1,7 @@
 """A site's model and rows, kept warm between rounds and runs. Only the guard calls it."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,12 +13,12 @@ from fedpriv.clients.summaries import Summarising
 from fedpriv.data.federation import FederatedData, split_site
 from fedpriv.data.rows import Rows
 from fedpriv.data.tokenising import stand_in_rows
+from fedpriv.deployment.ledger import Charge, Refusal
 from fedpriv.deployment.models import weights_digest
 from fedpriv.deployment.site import Export, Site
 from fedpriv.errors import FedprivError
-from fedpriv.experiment.settings import Experiment, Model, chosen
+from fedpriv.experiment.settings import Experiment, Model, Runtime, chosen
 from fedpriv.flower.client import Responder
-from fedpriv.privacy.ledger import Charge, Refusal
 from fedpriv.privacy.plan import Plan
 from fedpriv.privacy.statement import privacy_fields, shown_epsilon, statement
 from fedpriv.runs.card import write_model_card
@@ -32,6 +32,22 @@ from fedpriv.training.task import Parameters, Task
 from fedpriv.training.tasks import load_task
 
 T = TypeVar("T")
+
+
+def load_with_rows_apart(
+    model: Model, labels: Sequence[str], *, seed: int, runtime: Runtime
+) -> Task:
+    """A task in which no row's arithmetic depends on another row, to the last bit.
+
+    Kernels round by the shape of a batch. A server can choose weights that blow rounding errors
+    up, and one row would then move all the gradients and scores beside it.
+    """
+    alone = runtime.model_copy(update={"microbatch_size": 1})
+    task = load_task(model, labels, seed=seed, runtime=alone)
+    if model.tune == "head":
+        # Its features still come row by row. The rest is one product, which can be exact.
+        task.most_rows, task.engine.exact = runtime.microbatch_size, True
+    return task
 
 
 class Workshop:
@@ -121,8 +137,9 @@ class Workshop:
     def _task(self, plan: Plan) -> Task:
         model, labels, seed = self._model(plan), plan.facts.labels, plan.experiment.seed
         runtime, length = self._site.settings.runtime, plan.experiment.data.max_length
+        load = load_with_rows_apart if plan.experiment.privacy.uses_dpsgd else load_task
         task = self._kept(
-            "task", (model, seed), lambda: load_task(model, labels, seed=seed, runtime=runtime)
+            "task", (model, seed, load), lambda: load(model, labels, seed=seed, runtime=runtime)
         )
 
         def try_longest_row() -> None:

@@ -1,4 +1,3 @@
-import itertools
 import json
 import math
 
@@ -14,15 +13,10 @@ from fedpriv.cli.main import app
 from fedpriv.errors import FedprivError
 from fedpriv.experiment.files import experiment_from, experiment_toml
 from fedpriv.privacy import aggregation, noise
-from fedpriv.privacy.randomness import Randomness
 from fedpriv.training.gradients import engine
 from tests.audit.recording import wrap
 
-
-@pytest.fixture(autouse=True)
-def repeatable_secrets(monkeypatch):
-    keys = itertools.count()
-    monkeypatch.setattr(Randomness, "secret", lambda: Randomness.seeded(next(keys)))
+pytestmark = pytest.mark.usefixtures("repeatable_secrets")
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """A server that does not play fair, against sites that are real processes."""
 
+import itertools
 import secrets
 
 import numpy as np
@@ -17,12 +18,17 @@ from fedpriv.experiment.facts import Facts
 from fedpriv.experiment.files import load_experiment, without_paths
 from fedpriv.flower.internals import act_as_server, to_bytes
 from fedpriv.privacy.aggregation import plan_aggregation
+from fedpriv.privacy.dpsgd import DPSGD
+from fedpriv.privacy.mechanism import Mechanism
 from fedpriv.privacy.plan import plan_with_defaults
+from fedpriv.privacy.randomness import Randomness
 from fedpriv.strategies.layout import to_record
 from fedpriv.strategies.protocol import USED_UP, Job, Request, read_instruction, request_record
+from fedpriv.training.loop import Member, clipped_gradient
 from fedpriv.training.tasks import load_task
 from tests.deployment.loopback import wait_until
 from tests.deployment.processes import LABELS, Deployment, made_up_rows, write_rows
+from tests.tiny_models import random_rows
 
 NAMES = ["a", "b", "c", "d"]
 FACTS = Facts.of([48] * 4, [12] * 4, LABELS)
@@ -273,3 +279,38 @@ def test_a_length_that_the_model_cannot_take_fails_whatever_the_rows(tmp_path, m
     assert b"failed" in server.send(messages.offer(job, weights_digest(model)), kind=messages.OFFER)
     assert b"failed" in server.ask(job)
     assert "pool" not in guard._workshop._warm
+
+
+def rounding_amplifier(task, rows):
+    """Huge weights whose terms cancel on these rows, which leaves only their rounding errors."""
+    arrays, luck = task.initial_parameters(), np.random.default_rng(0)
+    for name, array in arrays.items():
+        if name == "weight":
+            array[0, :-1] = 1e12 * np.linalg.svd(task.prepare(rows).inputs.astype(float))[2][-1]
+        elif "lora_A" in name:
+            array[4:] = 3 * array[:4]
+        elif "lora_B" in name:
+            array[:, :4] = 1e7 * luck.standard_normal(array[:, :4].shape)
+            array[:, 4:] = -array[:, :4] / 3
+    return arrays
+
+
+@pytest.mark.parametrize("clip_norm", [1.0, 1e-9])
+@pytest.mark.parametrize("tune", ["head", "lora"])
+def test_weights_that_blow_rounding_up_let_no_row_move_the_others(tmp_path, model, tune, clip_norm):
+    server, guard, _ = guarded(tmp_path, model)
+    lora = {"model.lora_rank": 8, "model.lora_freeze_a": False, "model.dropout": False}
+    job = server.job({"model.tune": tune} | (lora if tune == "lora" else {}))
+    task = guard._workshop._task(read_instruction(server.content(job)).plan)
+    rows = random_rows(12, longest=100)
+    arrays = rounding_amplifier(task, rows)
+
+    def released(count):
+        getattr(getattr(task, "frozen", None), "known", {}).clear()
+        prepared = task.prepare(rows.take(np.arange(count)))
+        member = Member(prepared, Randomness.seeded(0), DPSGD(Mechanism(1.0, count), clip_norm))
+        return clipped_gradient(task, arrays, member).total, task.predict(arrays, prepared).loss
+
+    for (fewer, losses), (more, others) in itertools.pairwise(map(released, range(1, 13))):
+        assert (more - fewer).norm() <= 1.0001 * clip_norm
+        assert np.array_equal(losses, others[:-1])

@@ -45,6 +45,8 @@ class Engine:
         self.size = sum(parameter.numel() for parameter in self.parameters.values())
         # Set once the model has shown a use of a parameter that no rule can follow in a batch.
         self.one_by_one = False
+        # Whether linear layers use `exact_product`. It takes one owner at a time.
+        self.exact = False
         names = {id(parameter): name for name, parameter in self.parameters.items()}
         self._slots = [
             (layer, key, names[id(parameter)])
@@ -152,6 +154,7 @@ class Engine:
             leaves[name] = shared.detach().requires_grad_()
         names = {id(leaf): name for name, leaf in leaves.items()}
         tape = Tape(groups, owners, names, values, sink, self.dtype)
+        tape.exact = self.exact
         try:
             for layer, key, name in self._slots:
                 layer._parameters[key] = leaves[name]  # type: ignore[assignment]
@@ -277,7 +280,8 @@ class _Step:
             with torch.autocast(groups.device.type, enabled=False):
                 if tape.tokens is None and len(groups) > 1 and tape.watched - engine._verified:
                     _check_rows_are_apart(tape, losses, sources)
-                    engine._verified |= tape.watched
+                    # A gradient of zeros, as below a layer that starts at zero, has shown nothing.
+                    engine._verified |= {n for n in tape.watched if tape.heard.get(n, True)}
                 strays = torch.autograd.grad(
                     losses + tape.anchor, sources, weights, allow_unused=True
                 )

@@ -29,6 +29,22 @@ def product(tokens: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tenso
     return _onednn(_lengthened(tokens), matrix, bias)[: len(tokens)]
 
 
+def exact_product(tokens: Tensor, matrix: Tensor) -> Tensor:
+    """`tokens @ matrix`, with each row's result the same to the bit whatever the other rows.
+
+    Both sides are rounded to so few bits that float64 adds their products with no error, in
+    whichever order a kernel takes them.
+    """
+    bits = (53 - len(matrix).bit_length()) // 2
+
+    def rounded(values: Tensor, axis: int) -> Tensor:
+        largest = values.abs().amax(axis, keepdim=True).double()
+        step = torch.ldexp(torch.ones_like(largest), largest.frexp().exponent - bits)
+        return (values / step).round_().mul_(step)
+
+    return (rounded(tokens, 1) @ rounded(matrix, 0)).to(tokens.dtype)
+
+
 def products(tokens: Tensor, matrices: Tensor) -> Tensor:
     """`tokens[i] @ matrices[i]` for every `i`."""
     if not _suits_onednn(tokens, matrices, tokens.shape[1], *matrices.shape[1:]):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fedpriv.training.gradients.dropout import Keys, Masks
 from fedpriv.training.gradients.factors import Factors
-from fedpriv.training.gradients.products import product, products
+from fedpriv.training.gradients.products import exact_product, product, products
 from fedpriv.training.gradients.segments import Indices, Segments
 from fedpriv.training.gradients.sums import Held, Totals
 
@@ -52,6 +52,9 @@ class Tape:
         self.watched: set[str] = set()
         # While set, a backward pass only checks that these groups get no gradient.
         self.silent: Tensor | None = None
+        # For each parameter that such a pass has reached, whether its layer got any gradient.
+        self.heard: dict[str, bool] = {}
+        self.exact = False
         self._names, self._values, self._sink = names, values, sink
         self._places: dict[int, Places] = {}
 
@@ -113,8 +116,11 @@ class Tape:
 
         def record(gradient: Tensor) -> None:
             if self.silent is not None:
-                if (gradient[places.groups.spread(self.silent)].abs() > 0).any():
+                reached = gradient.abs() > 0
+                if reached[places.groups.spread(self.silent)].any():
                     raise UntraceableError
+                for name, _ in wanted:
+                    self.heard[name] = self.heard.get(name) or bool(reached.any())
                 return
             inputs = saved.pop()
             if inputs._version != version:
@@ -136,13 +142,13 @@ class Tape:
         flat, value = x.reshape(-1, x.shape[-1]), self.value(weight)
         matrix = value if transposed else value.mT
         if not self.trains(weight, bias):
-            y = _product(flat, matrix, None if bias is None else bias.detach(), None)
+            y = _product(flat, matrix, None if bias is None else bias.detach(), None, self.exact)
             return y.view(*x.shape[:-1], -1)
         places = self.places(x.shape[:-1])
         groups = places.groups
         offset = None if bias is None else self.spread(bias, places)
         y = self.watch(
-            _product(flat, matrix, offset, places.owners),
+            _product(flat, matrix, offset, places.owners, self.exact),
             flat,
             places,
             (weight, lambda x, g: Factors(x, g, groups) if transposed else Factors(g, x, groups)),
@@ -164,20 +170,25 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, matrix: Tensor, bias: Tensor | None, owners: Segments | None
+        ctx: Any,
+        x: Tensor,
+        matrix: Tensor,
+        bias: Tensor | None,
+        owners: Segments | None,
+        exact: bool,
     ) -> Tensor:
         ctx.matrix, ctx.owners = matrix, owners
-        if matrix.ndim == 2 and (bias is None or bias.ndim == 1):
+        if matrix.ndim == 2 and (bias is None or bias.ndim == 1) and not exact:
             y = product(x, matrix, bias)
         else:
-            y = _times(x, matrix, owners)
+            y = exact_product(x, matrix) if exact else _times(x, matrix, owners)
             y = y if bias is None else y.add_(bias)
         # Autograd forbids changing a view that a Function returns in place, as ReLU may.
         return y.detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return _times(gradient, ctx.matrix.mT.to(gradient.dtype), ctx.owners), None, None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return _times(gradient, ctx.matrix.mT.to(gradient.dtype), ctx.owners), *[None] * 4
 
 
 _product: Callable[..., Tensor] = _Product.apply

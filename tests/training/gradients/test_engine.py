@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from fedpriv.errors import FedprivError
 from fedpriv.training.gradients.engine import Engine
+from fedpriv.training.gradients.products import exact_product
 from fedpriv.training.gradients.rules import rule, scaled
 from tests.tiny_models import tiny_model
 from tests.training.reference import assert_close, clip_and_add, flat_gradient
@@ -162,6 +163,27 @@ def test_anything_else_is_exact_one_row_at_a_time(name, microbatch_size):
     engine = Engine(model)
     assert_exact(model, losses, engine, microbatch_size)
     assert engine.one_by_one
+
+
+def test_a_layer_that_had_no_gradient_at_first_is_checked_again():
+    def positions_first(m, x):
+        return m.b(m.a(x.transpose(0, 1)).transpose(0, 1))
+
+    model, losses = build(lambda: Net(positions_first, a=linear(), b=linear()))
+    engine, later = Engine(model), model.b.weight.data
+    model.b.weight.data = torch.zeros_like(later)
+    assert_exact(model, losses, engine)
+    model.b.weight.data = later
+    assert_exact(model, losses, engine)
+
+
+def test_an_exact_product_is_close_and_the_same_in_any_order_and_company():
+    generator = torch.Generator().manual_seed(0)
+    x, matrix = (torch.randn(*shape, generator=generator) for shape in ((50, 385), (385, 3)))
+    whole, order = exact_product(x, matrix), torch.randperm(385, generator=generator)
+    torch.testing.assert_close(whole, x @ matrix, atol=2e-4, rtol=0)
+    alone = [exact_product(row[None, order].double(), matrix[order].double()) for row in x]
+    assert torch.equal(torch.cat(alone), exact_product(x.double(), matrix.double()))
 
 
 def test_a_rule_of_ones_own_keeps_a_layer_on_the_fast_path():
