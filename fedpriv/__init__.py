@@ -50,3 +50,7 @@ __getattr__ = lazy_names(
         "sweep": "sweeps",
     },
 )
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -32,15 +32,14 @@ def run(
     simulator: Simulator | None = None,
     quiet: bool = False,
 ) -> Result:
-    """Simulate a recipe, an experiment file or an `Experiment`, and write its run folder.
+    """Simulate a recipe, an experiment file, a dict or an `Experiment`, and write its run folder.
 
     `overrides` maps dotted keys to values. `strategy` takes the place of `federation.strategy`.
     """
-    overrides = dict(overrides or {})
     if strategy is not None:
         from fedpriv.strategies.choosing import strategy_settings
 
-        overrides = strategy_settings(strategy) | overrides
+        overrides = {**strategy_settings(strategy), **(overrides or {})}
     loaded = load_experiment(experiment, overrides)
     check_unused(out)
     from fedpriv.simulations.experiments import simulate_experiment
@@ -91,7 +90,7 @@ def plan(
     experiment: ExperimentSource,
     overrides: Overrides | None = None,
     *,
-    rows: Sequence[int] | None = None,
+    rows: int | Sequence[int] | None = None,
 ) -> "Outlook":
     """The noise, ε and prospects of a run, with no training. `rows` by client replaces the data."""
     loaded = load_experiment(experiment, overrides)
@@ -121,6 +120,7 @@ def simulate(
 
     `config` goes to `fit` and `evaluate`. `evaluate_fn(round, arrays)` scores public rows at the
     server. With `strategy=DPFedAvg(...)` the run is private, and no client is asked for a score.
+    The clients' states are not stored, so a run that is stopped cannot be resumed.
     """
     from fedpriv.simulations.own_code import simulate_own_code
     from fedpriv.strategies.choosing import strategy_settings
@@ -139,7 +139,11 @@ def simulate(
     check_unused(out)
     with Progress(quiet=quiet) as progress, _simulator(simulator) as shared:
         job = client_fn, planned, strategy, initial_parameters, config or {}, evaluate_fn
-        result = simulate_own_code(*job, out, shared, progress)
+        try:
+            result = simulate_own_code(*job, out, shared, progress)
+        except KeyboardInterrupt:
+            progress.note("Stopped. A run of your own clients cannot be resumed: nothing is kept.")
+            raise
     progress.conclude(result)
     return result
 

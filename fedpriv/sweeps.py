@@ -18,14 +18,16 @@ from fedpriv.experiment.files import (
     Overrides,
     load_experiment,
     parse_overrides,
+    plain,
     run_name,
 )
 from fedpriv.experiment.settings import Experiment
 from fedpriv.privacy.statement import shown_epsilon
 from fedpriv.runs.checkpoint import has_checkpoint, load_checkpoint
 from fedpriv.runs.comparison import Comparison
-from fedpriv.runs.folder import RESULT_FILE
+from fedpriv.runs.folder import RESULT_FILE, check_writable
 from fedpriv.runs.freshness import refuse_changed_data
+from fedpriv.runs.metrics import ALWAYS_GIVEN
 from fedpriv.runs.pages import setting
 from fedpriv.runs.progress import Progress
 from fedpriv.runs.result import Result
@@ -45,8 +47,10 @@ def sweep(
     quiet: bool = False,
 ) -> Comparison:
     """Run every combination of the values in `vary`, and write their comparison into `out`."""
-    points = _points(experiment, vary, overrides or {})
+    points = _points(experiment, {key: plain(vary[key]) for key in vary}, overrides or {})
     folder = Path(out or Path("runs", f"sweep-{run_name(experiment)}")).expanduser()
+    check_writable(folder)
+    _check_metric(metric, [planned for planned, _ in points.values()])
     results = []
     with _ProgressOfMany(quiet=quiet) as progress, Simulator() as simulator:
         if cost := _cost([planned for planned, _ in points.values()]):
@@ -134,6 +138,16 @@ def _without_idle(source: ExperimentSource, wanted: dict[str, Any]) -> Experimen
             if not (idle := [key for key in wanted if f"{key} would have no effect" in str(error)]):
                 raise
             del wanted[idle[0]]
+
+
+def _check_metric(metric: str | None, experiments: Sequence[Experiment]) -> None:
+    known = dict.fromkeys(name for each in experiments for name in ALWAYS_GIVEN[each.model.task])
+    # What a further metric calls its values shows only once it has run.
+    if metric and metric not in known and not any(e.evaluation.metrics for e in experiments):
+        raise FedprivError(
+            f"These runs will have no {metric!r}. Choose from {', '.join(known)}, or add it to "
+            "evaluation.metrics."
+        )
 
 
 def _cost(experiments: Sequence[Experiment]) -> str:

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 from fedpriv.data.federation import FederatedData, load_federation
 from fedpriv.data.rows import Rows
 from fedpriv.experiment.facts import Facts
-from fedpriv.experiment.model_size import estimate_size
+from fedpriv.experiment.model_size import estimate_size, find_config
 from fedpriv.experiment.settings import Experiment, chosen
 from fedpriv.privacy.plan import Plan, plan_with_defaults
-from fedpriv.runs.folder import create_folder
+from fedpriv.runs.folder import create_folder, resumable
 from fedpriv.runs.outlook import outlook_of
 from fedpriv.runs.progress import Progress
 from fedpriv.runs.result import Result
@@ -40,8 +40,11 @@ def simulate_experiment(
 ) -> Result:
     progress.status("Reading the data")
     data = load_federation(experiment)
+    for note in (told := list(data.notes)):
+        progress.note(note)
     facts = Facts.of(data.train_units, data.test_units, data.labels)
     plan = plan_with_defaults(experiment, facts)
+    find_config(chosen(plan.experiment.model.name))
     if (outlook := outlook_of(plan)).verdict == "hopeless":
         progress.note(
             f"The noise will drown the data. What would help: {'; '.join(outlook.advice)}."
@@ -58,7 +61,7 @@ def simulate_experiment(
 
     roster = Roster(range(FIRST_NODE, FIRST_NODE + facts.clients), facts)
     setup = set_up(experiment, roster, data, strategy)
-    for note in data.notes:
+    for note in data.notes[len(told) :]:
         progress.note(note)
     complete = plan.experiment
     host = ExperimentHost(complete, data.labels, setup.rows, data.train, data.test)
@@ -67,7 +70,9 @@ def simulate_experiment(
         host.model_files = _files_of(Path(chosen(complete.model.name)))
     sticky = complete.model.tune == "head"
     grid = SimulatedGrid(workers, host, _costs(data, setup.rows), sticky=sticky)
-    return serve(setup, grid, resumed or create_folder(out, name), progress)
+    folder = resumed or create_folder(out, name)
+    with resumable(folder, "fedpriv resume", progress.note):
+        return serve(setup, grid, folder, progress)
 
 
 def _start_workers(plan: Plan, data: FederatedData, simulator: Simulator) -> Workers:

@@ -58,7 +58,10 @@ def simulate_own_code(
         arrays, entry = done.arrays, history_entry(done, coordinator, progress)
         scores: dict[str, Any] = dict(done.evaluate_metrics or {})
         if evaluate_fn is not None:
-            scores |= evaluate_fn(done.number, arrays.to_numpy_ndarrays())
+            own = evaluate_fn(done.number, arrays.to_numpy_ndarrays())
+            if not isinstance(own, Mapping):
+                raise FedprivError('evaluate_fn must return named scores, such as {"loss": 0.3}.')
+            scores |= own
         metrics = {k: float(v) for k, v in scores.items() if np.ndim(v) == 0 and np.isfinite(v)}
         history.append(metrics | entry)
         progress.round(history[-1], plan.rounds)

@@ -73,6 +73,12 @@ def fit_workers(
             f"Only {sum(slots)} workers fit the GPUs. Lower runtime.gpus_per_worker."
         )
     roomy = [max(int(node.get("memory", math.inf) // worker_bytes), 1) for node in nodes]
+    # The estimate errs on the large side. Far past it, the machine would freeze before any died.
+    if (runtime.workers or 0) > 2 * sum(roomy):
+        raise FedprivError(
+            f"runtime.workers is {runtime.workers:,}, but the free memory has room for about "
+            f"{sum(roomy):,}. Lower it, or leave it out: one worker trains many clients."
+        )
     workers = runtime.workers or max(min(sum(map(min, slots, roomy)), clients), 1)
     cores = [node["CPU"] for node in nodes]
     if workers > sum(cores):

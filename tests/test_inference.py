@@ -6,6 +6,7 @@ import shutil
 
 import numpy as np
 import openpyxl
+import pandas
 import pytest
 from typer.testing import CliRunner
 
@@ -140,5 +141,29 @@ def test_faults_are_named(classifier, tmp_path):
         TrainedModel(classifier).evaluate(tmp_path / "t.csv")
     with pytest.raises(FedprivError, match=r"no column 'note' \(--text\).*--columns"):
         TrainedModel(classifier, text="note").predict_file(tmp_path / "t.csv")
-    with pytest.raises(FedprivError, match="holds no model from a finished"):
+    with pytest.raises(FedprivError, match="No run began"):
         TrainedModel(tmp_path)
+
+
+def test_a_fault_in_the_file_is_found_before_the_model_is_loaded(classifier, table, monkeypatch):
+    monkeypatch.delattr("fedpriv.training.tasks.load_exported")
+    with pytest.raises(FedprivError, match=r"Did you mean .*new\.csv"):
+        TrainedModel(classifier).predict_file(table.with_name("nwe.csv"))
+    with pytest.raises(FedprivError, match="no column 'topic'"):
+        TrainedModel(classifier, label="topic").evaluate(table)
+
+
+def test_a_column_is_taken_for_texts_and_a_table_is_not(classifier):
+    model, frame = TrainedModel(classifier), pandas.DataFrame({"body": ["late", None, 7]})
+    assert model.predict(frame["body"]) == model.predict(["late", "", "7"])
+    for table in (frame, frame.to_dict("records"), frame.to_dict("list"), classifier.folder):
+        with pytest.raises(FedprivError, match="takes texts"):
+            model.predict(table)
+
+
+def test_a_long_file_shows_progress_and_gives_the_same(classifier, table, monkeypatch):
+    whole = command("evaluate", classifier.folder, table, "--json")
+    monkeypatch.setattr("fedpriv.inference.ROWS_SCORED_AT_ONCE", 3)
+    parts = command("evaluate", classifier.folder, table, "--json")
+    assert json.loads(parts.stdout)["metrics"] == pytest.approx(json.loads(whole.stdout)["metrics"])
+    assert "row 4/4" in parts.stderr and "about 25%" in parts.stderr

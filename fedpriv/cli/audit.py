@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from fedpriv.cli.experiments import Assignments, ExperimentName
+from fedpriv.cli.options import AsJson, Assignments, ExperimentName
 
 app = typer.Typer()
 
@@ -22,9 +22,9 @@ def audit(
         ),
     ] = None,
     confidence: Annotated[float, typer.Option(help="Of the lower bound on ε.")] = 0.95,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
-    """Attack an experiment's training with canaries, and fail if it leaks more than its ε."""
+    """Attack an experiment's training with canaries. It fails if more than its ε leaks."""
     from fedpriv.audit.experiment import audit as run_audit
     from fedpriv.experiment.files import parse_overrides
 

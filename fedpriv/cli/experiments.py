@@ -6,25 +6,28 @@ from typing import Annotated
 
 import typer
 
+from fedpriv.cli.options import AsJson, Assignments, ExperimentName, Out
 from fedpriv.errors import FedprivError
 
 app = typer.Typer()
 
-ExperimentName = Annotated[
-    str, typer.Argument(metavar="EXPERIMENT", help="An experiment file, or a recipe's name.")
-]
-Assignments = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Override a setting: privacy.epsilon=1."),
-]
-Out = Annotated[
-    Path | None, typer.Option(metavar="DIR", help="The run folder. Default: a new one in runs/.")
-]
+
+def _experiment_at_hand() -> str:
+    return "experiment.toml" if Path("experiment.toml").is_file() else "demo"
 
 
 @app.command()
 def run(
-    experiment: ExperimentName = "demo", assignments: Assignments = None, out: Out = None
+    experiment: Annotated[
+        str,
+        typer.Argument(
+            default_factory=_experiment_at_hand,
+            show_default="experiment.toml if it is here, or else demo",
+            help="An experiment file, or a recipe's name.",
+        ),
+    ],
+    assignments: Assignments = None,
+    out: Out = None,
 ) -> None:
     """Simulate an experiment, and write its model, result and report."""
     from fedpriv import api
@@ -56,7 +59,7 @@ def plan(
             help="Plan without the data: each client's rows (or persons), or one total.",
         ),
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Show the noise, ε and what they mean, with no training."""
     from fedpriv import api

@@ -7,6 +7,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from fedpriv.cli.options import (
+    AsJson,
+    Columns,
+    Delimiter,
+    Encoding,
+    Label,
+    Sheet,
+    Text,
+    split_names,
+)
 from fedpriv.errors import FedprivError
 
 if TYPE_CHECKING:
@@ -15,15 +25,6 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 Run = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder, or the model/ of one.")]
-Text = Annotated[
-    list[str] | None, typer.Option(help="The text column, if not as in training. Repeat to join.")
-]
-Columns = Annotated[
-    str | None, typer.Option(metavar="A,B,C", help="Column names, for a file with no header.")
-]
-Encoding = Annotated[str | None, typer.Option(help="The file's encoding, if it is not UTF-8.")]
-Delimiter = Annotated[str | None, typer.Option(help="What separates the cells of a text file.")]
-Sheet = Annotated[str | None, typer.Option(help="The sheet of a workbook that has several.")]
 
 
 @app.command()
@@ -45,7 +46,7 @@ def predict(
     """Label new rows, or continue texts. With no --out, the rows are printed as CSV."""
     from fedpriv.data.writing import SUFFIXES, delimited, table_bytes
     from fedpriv.inference import TrainedModel
-    from fedpriv.runs.folder import write_whole
+    from fedpriv.runs.folder import check_writable, write_whole
 
     if (file is None) == (prompt is None):
         raise FedprivError("Give either a FILE or --prompt TEXT.")
@@ -55,8 +56,11 @@ def predict(
         raise FedprivError(f"{out} exists, and is not overwritten. Name another file with --out.")
     if out is not None and not out.parent.is_dir():
         raise FedprivError(f"--out: there is no folder {out.parent}.")
+    if out is not None:
+        check_writable(out.parent)
+    reading = {"encoding": encoding, "delimiter": delimiter, "sheet": sheet}
     model = TrainedModel(
-        run, text=text, columns=_names(columns), encoding=encoding, delimiter=delimiter, sheet=sheet
+        run, quiet=file is None, text=text, columns=split_names(columns), **reading
     )
     if file is not None:
         records = model.predict_file(file, max_new_tokens=max_new_tokens, temperature=temperature)
@@ -81,10 +85,8 @@ def evaluate(
     run: Run,
     file: Annotated[Path, typer.Argument(help="A table with texts and their true labels.")],
     metric: Annotated[list[str] | None, typer.Option(help="A further metric, by name.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the scores as JSON.")] = False,
-    label: Annotated[
-        str | None, typer.Option(help="The label column, if not as in training.")
-    ] = None,
+    as_json: AsJson = False,
+    label: Label = None,
     text: Text = None,
     columns: Columns = None,
     encoding: Encoding = None,
@@ -95,7 +97,9 @@ def evaluate(
     from fedpriv.inference import TrainedModel
 
     reading = {"encoding": encoding, "delimiter": delimiter, "sheet": sheet}
-    model = TrainedModel(run, text=text, label=label, columns=_names(columns), **reading)
+    model = TrainedModel(
+        run, quiet=False, text=text, label=label, columns=split_names(columns), **reading
+    )
     scores = model.evaluate(file, metric or ())
     _tell(model.notes)
     if as_json:
@@ -103,10 +107,6 @@ def evaluate(
     else:
         _print_scores(scores)
     _tell(["These scores are exact. If the rows are private, no ε covers them."])
-
-
-def _names(columns: str | None) -> list[str] | None:
-    return None if columns is None else [name.strip() for name in columns.split(",")]
 
 
 def _tell(notes: list[str]) -> None:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from fedpriv.cli.options import Assignments, ExperimentName
 from fedpriv.errors import FedprivError
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ def report(
     ] = None,
     metric: Metric = None,
 ) -> None:
-    """Write one run's report again, or compare several runs in a page and a CSV file."""
+    """Write one run's report again, or compare several runs."""
     from fedpriv.runs.comparison import Comparison, find_results
     from fedpriv.runs.folder import write_whole
     from fedpriv.runs.pages import PAGE_MARK, refuse_to_replace
@@ -47,21 +48,19 @@ def report(
 
 @app.command()
 def sweep(
-    experiment: Annotated[str, typer.Argument(help="An experiment file, or a recipe's name.")],
+    experiment: ExperimentName,
     vary: Annotated[
         list[str], typer.Option(metavar="KEY=A,B,C", help="Values to try. Repeat for a grid.")
     ],
-    overrides: Annotated[
-        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Set in every run.")
-    ] = None,
+    assignments: Assignments = None,
     out: Annotated[Path | None, typer.Option(help="The folder of the runs and their page.")] = None,
     metric: Metric = None,
 ) -> None:
-    """Run every combination of some settings, skip those that are done, and compare them."""
+    """Run a grid of settings, and compare the runs. Finished ones are skipped."""
     from fedpriv import sweeps
     from fedpriv.experiment.files import parse_overrides
 
-    grid, fixed = sweeps.parse_grid(vary), parse_overrides(overrides or [])
+    grid, fixed = sweeps.parse_grid(vary), parse_overrides(assignments or [])
     comparison = sweeps.sweep(experiment, grid, fixed, out=out, metric=metric)
     page = comparison.results[0].folder.parent / sweeps.PAGE
     _print_comparison(comparison, page, page.with_suffix(".csv"))

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fedpriv.cli.experiments import Assignments, ExperimentName, Out
+from fedpriv.cli.options import Assignments, ExperimentName, Out
 from fedpriv.errors import FedprivError
 
 if TYPE_CHECKING:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import signal
 import sys
 from logging.handlers import RotatingFileHandler
@@ -10,13 +11,19 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fedpriv.cli.models import Columns, Delimiter, Encoding, Sheet
+from fedpriv.cli.options import Columns, Delimiter, Encoding, Label, Sheet, Text, split_names
 from fedpriv.errors import FedprivError
 
 if TYPE_CHECKING:
     from fedpriv.deployment.site import Site
 
 app = typer.Typer(help="Take part in runs with your own rows and budget.", no_args_is_help=True)
+
+# The settings that `init` takes as options of the same names.
+_SETTING = re.compile(
+    r"(?<![\w/])(?:data|policy)\.(text|labels?|person|columns|encoding|delimiter|sheet|unit|trust|"
+    r"epsilon|total_epsilon)\b"
+)
 
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The site's folder.")]
 
@@ -33,8 +40,8 @@ def init(
         bool, typer.Option("--language-model", help="In place of --labels: train on text alone.")
     ] = False,
     name: Annotated[str | None, typer.Option(help="Default: the folder's name.")] = None,
-    text: Annotated[list[str] | None, typer.Option(help="The text column. Repeat to join.")] = None,
-    label: Annotated[str | None, typer.Option(help="The label column.")] = None,
+    text: Text = None,
+    label: Label = None,
     person: Annotated[str | None, typer.Option(help="Protect people, by this column.")] = None,
     model: Annotated[
         list[str] | None,
@@ -59,7 +66,7 @@ def init(
     delimiter: Delimiter = None,
     sheet: Sheet = None,
 ) -> None:
-    """Make the site's folder: its keys, a strict policy, its ledger and its application."""
+    """Make the site's folder. It gets keys, a strict policy, a ledger and an application."""
     from fedpriv.deployment.site import SETTINGS_FILE, Site
     from fedpriv.experiment.defaults import ENCODER, LANGUAGE_MODEL
 
@@ -67,11 +74,13 @@ def init(
         raise FedprivError("Give either --labels A,B,C or, for text alone, --language-model.")
     name = name or folder.resolve().name
     models = model or [LANGUAGE_MODEL if language_model else ENCODER]
-    reading = _given(columns=_split(columns), encoding=encoding, delimiter=delimiter, sheet=sheet)
+    reading = _given(
+        columns=split_names(columns), encoding=encoding, delimiter=delimiter, sheet=sheet
+    )
     values = {
         "name": name,
         "data": _given(source=os.path.abspath(data), text=text, label=label, person=person)
-        | _given(labels=_split(labels), **reading),
+        | _given(labels=split_names(labels), **reading),
         "policy": _given(
             models=[os.path.abspath(m) if os.path.isdir(m) else m for m in models],
             unit=unit or (person and "person"),
@@ -83,7 +92,11 @@ def init(
             name=ledger or name, folder=ledger_folder and os.path.abspath(ledger_folder)
         ),
     }
-    site = Site.create(folder, values)
+    try:
+        site = Site.create(folder, values)
+    except FedprivError as error:
+        worded = _SETTING.sub(lambda key: f"--{key[1].replace('_', '-')}", str(error))
+        raise FedprivError(worded) from None
     _describe(site)
     print(f"\nTo change the policy, edit {folder / SETTINGS_FILE}.")
     print(f"Next: send {site.application_path} to the coordinator. It holds no secret.")
@@ -94,6 +107,11 @@ def check(folder: Folder) -> None:
     """Check the rows, the policy, the ledger and the models. It fetches models that are missing."""
     site = _opened(folder)
     _describe(site)
+    from fedpriv.experiment.model_size import find_config
+
+    for model in site.policy.models:
+        find_config(model)
+    print("Loading the models", file=sys.stderr)
     from fedpriv.deployment.models import fetch_model
 
     for model in site.policy.models:
@@ -129,7 +147,7 @@ def join(
 
 @app.command()
 def run(folder: Folder) -> None:
-    """Connect to the coordinator, and answer what the policy allows, until stopped."""
+    """Answer the coordinator as the policy allows, until stopped."""
     os.environ["HF_HUB_OFFLINE"] = "1"
     os.umask(0o077)
     from filelock import FileLock, Timeout
@@ -147,6 +165,7 @@ def run(folder: Folder) -> None:
     log = _logging_to(folder / LOG_FILE)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     with lock:
+        log.info("%s is starting. Stop it with Ctrl-C.", site.name)
         from fedpriv.deployment.guard import Guard
         from fedpriv.deployment.link import Link
 
@@ -178,7 +197,8 @@ def _describe(site: "Site") -> None:
     corpus = site.read_export(strict=True).corpus
     print(f"Site:      {site.name}, fingerprint {site.application().fingerprint}")
     print(f"Rows:      {len(corpus.texts):,} in {site.data_path}")
-    print(*policy_lines(site), *(f"Note: {note}" for note in corpus.notes), sep="\n")
+    notes = (f"Note: {note}".replace("privacy.unit", "policy.unit") for note in corpus.notes)
+    print(*policy_lines(site), *notes, sep="\n", flush=True)
 
 
 def _logging_to(path: Path) -> logging.Logger:
@@ -193,7 +213,3 @@ def _logging_to(path: Path) -> logging.Logger:
 
 def _given(**values: Any) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value is not None}
-
-
-def _split(names: str | None) -> list[str] | None:
-    return None if names is None else [name.strip() for name in names.split(",")]

@@ -1,28 +1,25 @@
 """`fedpriv vertical`: two parties, different columns, one logistic regression."""
 
-import csv
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+from fedpriv.cli.options import Columns, Out, split_names
 
 if TYPE_CHECKING:
     from fedpriv.runs.result import Result
 
 app = typer.Typer(
     no_args_is_help=True,
-    help="Logistic regression by two parties who hold different columns, under secure "
-    "computation. It needs Python 3.11 and fedpriv's vertical extra.",
+    help="Logistic regression by two parties with different columns. It runs under secure "
+    "computation, and needs Python 3.11 and fedpriv's vertical extra.",
 )
 
 JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="The job file that both hold.")]
 OwnTable = Annotated[Path, typer.Argument(metavar="TABLE", help="This party's table.")]
 PartyName = Annotated[
     str, typer.Option("--as", metavar="NAME", help="This party's name in the job.")
-]
-RunFolder = Annotated[
-    Path | None,
-    typer.Option(metavar="DIR", help="The run folder. A new one under runs/ if left out."),
 ]
 KeyFile = Annotated[
     Path | None,
@@ -48,23 +45,21 @@ def simulate(
         str | None,
         typer.Option("--id", metavar="COLUMN", help="If left out, the column id, or row numbers."),
     ] = None,
-    columns: Annotated[
-        str | None, typer.Option(metavar="A,B,C", help="Column names, for a file with no header.")
-    ] = None,
+    columns: Columns = None,
     settings: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="A job setting, such as open=model."),
     ] = None,
-    out: RunFolder = None,
+    out: Out = None,
 ) -> None:
     """Run both parties on this machine from one table, and compare with plaintext."""
     from fedpriv import vertical
     from fedpriv.experiment.files import parse_overrides
 
-    given = {"columns": _names(columns)} | parse_overrides(settings or [])
+    given = {"columns": split_names(columns)} | parse_overrides(settings or [])
     _show(
         vertical.simulate(
-            table, label=label, first=_names(first), id=id_column, out=out, settings=given
+            table, label=label, first=split_names(first), id=id_column, out=out, settings=given
         )
     )
 
@@ -98,7 +93,7 @@ def train(
     job: JobFile,
     table: OwnTable,
     party: PartyName,
-    out: RunFolder = None,
+    out: Out = None,
     key: KeyFile = None,
     address: Address = None,
 ) -> None:
@@ -134,15 +129,6 @@ def predict(
         typer.echo(f"The scores went to {holder}.")
     else:
         typer.echo(f"Scores for the {len(scores):,} shared ids are in {out}.")
-
-
-def _names(text: str | None) -> list[str] | None:
-    """Names between commas. One that holds a comma goes in double quotes."""
-    if text is None:
-        return None
-    return [
-        name.strip() for name in next(csv.reader([text], skipinitialspace=True)) if name.strip()
-    ]
 
 
 def _show(result: "Result") -> None:

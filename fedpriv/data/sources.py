@@ -11,6 +11,7 @@ from fedpriv.data import demo
 from fedpriv.data.tables import SUFFIXES, Table, from_arrow, listed, read_table
 from fedpriv.errors import FedprivError
 from fedpriv.experiment.settings import Data
+from fedpriv.experiment.validation import similar_path
 
 HUB_IDS = {"imdb": "stanfordnlp/imdb", "ag_news": "fancyzhx/ag_news"}
 _SPLIT_FILE = re.compile(r"(train|test|validation)(-\d+-of-\d+.*)?", re.IGNORECASE)
@@ -117,10 +118,12 @@ def _from_hub(name: str, label: str) -> Source:
     try:
         splits = datasets.load_dataset(repository, configuration or None)
     except Exception as error:  # The Hub's client has many kinds of its own.
+        advice = similar_path(name) or ' For a data set with several, write "ID:CONFIGURATION".'
+        if name in HUB_IDS.values():
+            advice = " With no Hub, imdb and ag_news are read from folders under $FEDPRIV_DATA."
         raise FedprivError(
-            f"data.source: {name} is not a file or folder, and the Hub did not supply it ({error}) "
-            'Write "ID:CONFIGURATION" for a data set that has several. With no Hub, imdb and '
-            "ag_news are read from folders of those names under $FEDPRIV_DATA."
+            f"data.source: {name} is not a file or folder, and the Hub did not supply it "
+            f"({error}).{advice}"
         ) from error
     if "train" not in splits:
         raise FedprivError(f"{name} has no train split, only {listed(list(splits))}.")

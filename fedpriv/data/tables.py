@@ -12,6 +12,7 @@ from typing import Any
 from fedpriv.data import grids
 from fedpriv.data.grids import Faults, Line, folded, report
 from fedpriv.errors import FedprivError
+from fedpriv.experiment.validation import similar_path
 
 MAX_FILE_BYTES = 1_000_000_000
 MAX_ROWS = 10_000_000
@@ -116,7 +117,8 @@ def read_table(
             lines = grids.split(path, text, delimiter, columns, wanted, faults)
             table = _from_lines(path, lines, columns, wanted, "line", faults)
     except OSError as error:
-        raise FedprivError(f"{path} cannot be read: {error.strerror or error}.") from None
+        reason = f"{error.strerror or error}.{similar_path(path)}"
+        raise FedprivError(f"{path} cannot be read: {reason}") from None
     if not len(table):
         raise FedprivError(f"{path} has no rows of data.")
     _check_size(path, rows=len(table))

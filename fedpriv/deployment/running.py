@@ -21,7 +21,7 @@ from fedpriv.experiment.files import load_experiment, without_paths
 from fedpriv.experiment.settings import Experiment, chosen
 from fedpriv.flower.roster import Roster
 from fedpriv.runs.checkpoint import Checkpoint, load_checkpoint
-from fedpriv.runs.folder import RESULT_FILE, create_folder
+from fedpriv.runs.folder import RESULT_FILE, create_folder, resumable
 from fedpriv.runs.progress import Progress
 from fedpriv.runs.result import Result
 from fedpriv.strategies.collecting import exchange
@@ -138,7 +138,8 @@ def run_across_sites(
                 progress.note(objection)
             folder = chosen(out) if state else create_folder(out, name)
             progress.note(f"Run folder: {folder}")
-            result = serve(setup, grid, folder, progress)
+            with resumable(folder, f"fedpriv server resume {coordinator.folder}", progress.note):
+                result = serve(setup, grid, folder, progress)
         _hand_out(grid, load_checkpoint(result.folder), result, progress)
     return result
 

@@ -13,10 +13,10 @@ from pydantic import ValidationError
 from fedpriv.errors import FedprivError
 from fedpriv.experiment.rules import ALTERNATIVES, NoEffectError
 from fedpriv.experiment.settings import BUILT_IN_SOURCES, Experiment
-from fedpriv.experiment.validation import describe_faults, read_toml
+from fedpriv.experiment.validation import describe_faults, read_toml, similar_path
 
-ExperimentSource = str | os.PathLike[str] | Experiment
 Overrides = Mapping[str, Any]
+ExperimentSource = str | os.PathLike[str] | Experiment | Overrides
 
 PATH_KEYS = ("data.source", "data.public_test", "model.name")
 DP_FEDAVG = {"privacy.unit": "client", "privacy.trust": "central"}
@@ -39,13 +39,20 @@ def find_experiment(name: str | os.PathLike[str]) -> Path:
         return path
     if recipe := recipes().get(str(name).replace("_", "-")):
         return recipe
-    raise FedprivError(f"{name} is neither a file nor a recipe ({', '.join(recipes())}).")
+    if path.is_dir():
+        raise FedprivError(f"{name} is a folder. Name an experiment file: see `fedpriv init`.")
+    raise FedprivError(
+        f"{name} is neither a file nor a recipe ({', '.join(recipes())})."
+        f"{similar_path(path, recipes())}"
+    )
 
 
 def load_experiment(source: ExperimentSource, overrides: Overrides | None = None) -> Experiment:
-    """Read a recipe, a file or an Experiment, with overrides by dotted key; None removes one."""
+    """Read a recipe, a file or settings, with overrides by dotted key; None removes one."""
     if isinstance(source, Experiment):
         settings = source.settings()
+    elif isinstance(source, Mapping):
+        settings = _anchored(_flattened(source), Path.cwd())
     else:
         path = find_experiment(source)
         settings = _anchored(_flattened(read_toml(path)), path.parent)
@@ -54,7 +61,7 @@ def load_experiment(source: ExperimentSource, overrides: Overrides | None = None
 
 def run_name(source: ExperimentSource) -> str:
     """What a new run folder is named after."""
-    return "experiment" if isinstance(source, Experiment) else Path(source).stem
+    return "experiment" if isinstance(source, Experiment | Mapping) else Path(source).stem
 
 
 def experiment_from(settings: Overrides) -> Experiment:
@@ -80,6 +87,15 @@ def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
         except tomllib.TOMLDecodeError:
             overrides[key] = text or None
     return overrides
+
+
+def plain(value: Any) -> Any:
+    """A path, tuple, range or NumPy value as TOML would hold it."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, list | tuple | range):
+        return [*map(plain, value)]
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def experiment_toml(experiment: Experiment) -> str:
@@ -153,18 +169,22 @@ def _anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
         name = settings.get(key)
         if isinstance(name, str) and name and name.replace("-", "_") not in BUILT_IN_SOURCES:
             path = folder / os.path.expanduser(name)
-            if os.path.exists(path) or key == "data.public_test":
+            # Left as it is, a source would be looked for in the working folder instead.
+            is_file = key == "data.public_test" or (key == "data.source" and os.path.exists(name))
+            if is_file or os.path.exists(path):
                 settings[key] = os.path.abspath(path)
     return settings
 
 
 def _flattened(values: Overrides) -> dict[str, Any]:
+    if not isinstance(values, Mapping):
+        raise FedprivError(f'{values!r:.80} should be a dict, such as {{"seed": 1}}.')
     settings: dict[str, Any] = {}
     for name, value in values.items():
         if isinstance(value, Mapping) and name in Experiment.model_fields:
-            settings |= {f"{name}.{key}": inner for key, inner in value.items()}
+            settings |= {f"{name}.{key}": plain(inner) for key, inner in value.items()}
         else:
-            settings[name] = os.fspath(value) if isinstance(value, os.PathLike) else value
+            settings[name] = plain(value)
     return settings
 
 

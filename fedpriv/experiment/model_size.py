@@ -4,7 +4,9 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
+from fedpriv.errors import FedprivError
 from fedpriv.experiment.settings import Model, chosen
+from fedpriv.experiment.validation import similar_path
 
 
 @dataclass(frozen=True)
@@ -15,22 +17,31 @@ class ModelSize:
     """Floating-point operations, forward and backward."""
 
 
-def estimate_size(model: Model, classes: int) -> ModelSize | None:
-    """None if the config cannot be had. Loading the model will then say why."""
+def find_config(name: str) -> Path:
+    """A model's config.json. Looking for it shows a mistyped name before torch is imported."""
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-    name = chosen(model.name)
+    if Path(name).is_dir():
+        if not (config := Path(name, "config.json")).is_file():
+            raise FedprivError(f"{name} has no config.json, so it is not a model's folder.")
+        return config
     try:
-        found = Path(name, "config.json")
-        if not found.is_file():
-            cached = try_to_load_from_cache(name, "config.json")
-            found = Path(
-                cached if isinstance(cached, str) else hf_hub_download(name, "config.json")
-            )
-        config = json.loads(found.read_bytes())
+        cached = try_to_load_from_cache(name, "config.json")
+        return Path(cached if isinstance(cached, str) else hf_hub_download(name, "config.json"))
+    except (OSError, ValueError) as error:
+        raise FedprivError(
+            f'Cannot find the model "{name}". Name a folder, or a model on the Hugging Face Hub '
+            f"that this machine can reach or has cached.{similar_path(name)}"
+        ) from error
+
+
+def estimate_size(model: Model, classes: int) -> ModelSize | None:
+    """None if the config cannot be had, or has keys of its own."""
+    try:
+        config = json.loads(find_config(chosen(model.name)).read_bytes())
         width = next(config[k] for k in ("hidden_size", "dim", "n_embd", "d_model") if k in config)
         depth = next(config[k] for k in ("num_hidden_layers", "n_layers", "n_layer") if k in config)
-    except (OSError, ValueError, StopIteration):
+    except (FedprivError, OSError, ValueError, StopIteration):
         return None
     embeddings = config.get("vocab_size", 0) * config.get("embedding_size", width)
     parameters = embeddings + 12 * width**2 * config.get("num_hidden_groups", depth)

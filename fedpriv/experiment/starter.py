@@ -15,6 +15,7 @@ from fedpriv.experiment.validation import dotted_keys
 EXAMPLES: dict[str, Any] = {
     "data.text": "text",
     "data.label": "label",
+    "data.person": "customer_id",
     "data.labels": ["billing", "login"],
     "data.public_test": "public.csv",
     "data.max_length": 128,

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from fedpriv.errors import FedprivError
-from fedpriv.runs.folder import write_json, write_whole
+from fedpriv.runs.folder import MODEL_FOLDER, RESULT_FILE, not_a_run, write_json, write_whole
 from fedpriv.runs.pages import render
 from fedpriv.runs.result import Result
 
 CARD_FILE, INPUTS_FILE = "README.md", "fedpriv.json"
 FORMAT = 1
-_INPUT_SETTINGS = ("data.text", "data.label", "data.max_length", "data.columns")
+_INPUT_SETTINGS = ("data.text", "data.label", "data.max_length", "data.columns", "model.task")
 
 
 def write_model_card(result: Result) -> None:
@@ -37,15 +37,26 @@ def write_model_card(result: Result) -> None:
     write_whole(result.model / CARD_FILE, card)
 
 
+def find_model(run: Path) -> Path:
+    """The model of a run folder, or a copy of one."""
+    for folder in (run / MODEL_FOLDER, run):
+        if (folder / INPUTS_FILE).is_file():
+            return folder
+    if (run / RESULT_FILE).exists() or (run / "config.json").exists():
+        raise FedprivError(
+            f"{run} holds no text model that fedpriv trained. A two-party model is used with "
+            "`fedpriv vertical predict`, and your own clients' arrays are in `Result.parameters`."
+        )
+    raise not_a_run(run)
+
+
 def read_inputs(model: Path) -> dict[str, Any]:
-    """The `data.*` settings that say how rows were read for this model."""
+    """The settings that say how rows were read for this model."""
     path = model / INPUTS_FILE
     try:
         stored = json.loads(path.read_bytes())
         if stored["format"] != FORMAT:
             raise FedprivError(f"{path} has format {stored['format']}. Upgrade fedpriv.")
         return {key: value for key, value in stored["settings"].items() if key in _INPUT_SETTINGS}
-    except FileNotFoundError:
-        raise FedprivError(f"{model} holds no model from a finished `fedpriv run`.") from None
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise FedprivError(f"{path} is damaged: {error}.") from error

@@ -13,7 +13,7 @@ from safetensors.numpy import save
 from fedpriv.errors import FedprivError
 from fedpriv.experiment.facts import Facts
 from fedpriv.experiment.settings import Experiment
-from fedpriv.runs.folder import CHECKPOINT_FILE, write_whole
+from fedpriv.runs.folder import CHECKPOINT_FILE, not_a_run, write_whole
 
 FORMAT = 1
 TENSOR_GROUPS = ("arrays", "strategy", "average")
@@ -74,7 +74,7 @@ def has_checkpoint(folder: Path) -> bool:
 def load_checkpoint(folder: Path) -> Checkpoint:
     path = folder / CHECKPOINT_FILE
     if not path.is_file():
-        raise FedprivError(f"{folder} has no {CHECKPOINT_FILE}: no run began there. Start one.")
+        raise not_a_run(folder)
     try:
         with safe_open(path, "numpy") as file:
             metadata = file.metadata()

@@ -58,7 +58,9 @@ class Group:
 class Comparison:
     """It shows itself in a notebook. `.plot()` draws it, and `.save()` writes a page and a CSV."""
 
-    def __init__(self, results: Iterable[Result], metric: str | None = None) -> None:
+    def __init__(self, runs: Iterable[str | os.PathLike[str]], metric: str | None = None) -> None:
+        """`runs` are results, run folders, or folders of those."""
+        results = find_results(runs)
         self.results = list({result.folder.resolve(): result for result in results}.values())
         self.metrics = list(dict.fromkeys(key for r in self.results for key in r.metrics))
         self.metric = metric or next(
@@ -155,10 +157,14 @@ class Comparison:
         )
 
 
-def find_results(folders: Iterable[str | os.PathLike[str]]) -> list[Result]:
+def find_results(runs: Iterable[str | os.PathLike[str]]) -> list[Result]:
     """The run in each folder or, where there is none, the runs directly under it."""
     results = []
-    for folder in map(Path, folders):
+    for run in [runs] if isinstance(runs, str | os.PathLike) else runs:
+        if isinstance(run, Result):
+            results.append(run)
+            continue
+        folder = Path(run).expanduser()
         inner = [] if (folder / RESULT_FILE).exists() else sorted(folder.glob(f"*/{RESULT_FILE}"))
         results += [Result.load(path.parent) for path in inner] or [Result.load(folder)]
     return results

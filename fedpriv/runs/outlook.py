@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from fedpriv.data.federation import load_federation
 from fedpriv.data.placement import CLIENTS, HOLDOUT
 from fedpriv.errors import FedprivError
@@ -149,7 +151,8 @@ class Outlook:
 
     def _prospects(self) -> list[str]:
         if self.verdict is None:
-            unknown = "The model's config is out of reach, so the signal-to-noise ratio is unknown."
+            name = self.plan.experiment.model.name
+            unknown = f"No config was found for {name}: check the name. The signal is unknown."
             return [unknown] if self.plan.training else []
         meaning = {
             "hopeless": "the noise will drown what the data can teach",
@@ -160,9 +163,10 @@ class Outlook:
         return lines + ([f"What would help: {'; '.join(self.advice)}."] if self.advice else [])
 
 
-def outlook_for(experiment: Experiment, rows: Sequence[int] | None = None) -> Outlook:
+def outlook_for(experiment: Experiment, rows: int | Sequence[int] | None = None) -> Outlook:
     if rows is not None:
-        return outlook_of(plan_with_defaults(experiment, _facts_from_counts(experiment, rows)))
+        counts = np.ravel(rows).tolist()
+        return outlook_of(plan_with_defaults(experiment, _facts_from_counts(experiment, counts)))
     data = load_federation(experiment)
     facts = Facts.of(data.train_units, data.test_units, data.labels)
     return outlook_of(plan_with_defaults(experiment, facts), data.notes)

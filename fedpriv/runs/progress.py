@@ -53,6 +53,7 @@ class Progress:
     def status(self, text: str) -> None:
         """What is going on between rounds."""
         self._bar.update(self._task, description=text, state="")
+        self._first, self._score = None, ""
         if not self._live:
             self.note(text)
 

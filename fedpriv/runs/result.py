@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from fedpriv.errors import FedprivError
-from fedpriv.runs.folder import MODEL_FOLDER, RESULT_FILE, write_json
+from fedpriv.runs.folder import MODEL_FOLDER, RESULT_FILE, not_a_run, write_json
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -32,6 +32,10 @@ class Result:
     """What else the report shows: scores by class, the clients' sizes, a ROC curve."""
     given: list[str] = field(default_factory=list, repr=False)
     """The keys of `settings` that had a value before fedpriv chose the rest."""
+
+    def __fspath__(self) -> str:
+        """A result can stand wherever its folder can."""
+        return str(self.folder)
 
     @property
     def model(self) -> Path:
@@ -69,7 +73,7 @@ class Result:
     def load(cls, folder: str | os.PathLike[str]) -> Self:
         path = Path(folder).expanduser() / RESULT_FILE
         if not path.is_file():
-            raise FedprivError(f"{folder} is not a finished run: it has no {RESULT_FILE}.")
+            raise not_a_run(path.parent)
         try:
             stored = json.loads(path.read_bytes())
             if stored["format"] != FORMAT:

@@ -39,6 +39,11 @@ def test_asking_for_a_gpu_that_is_not_there_is_an_error():
         fit_workers(Runtime(device="cuda"), [{"CPU": 2}], 10, GB)
 
 
+def test_more_workers_than_the_memory_holds_are_refused_before_any_starts():
+    with pytest.raises(FedprivError, match="room for about 8"):
+        fit_workers(Runtime(workers=64), [{"CPU": 2, "memory": 16 * GB}], 100, 2 * GB)
+
+
 class Three(InProcess):
     def ready(self):
         return [0, 1, 2]
