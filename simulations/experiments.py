@@ -16,7 +16,7 @@ from fedpriv.runs.outlook import outlook_of
 from fedpriv.runs.progress import Progress
 from fedpriv.runs.result import Result
 from fedpriv.simulations.simulator import Simulator
-from fedpriv.simulations.workers import LateWorkers, Workers
+from fedpriv.simulations.workers import InProcess, LateWorkers, Workers
 
 if TYPE_CHECKING:
     from flwr.serverapp.strategy import Strategy
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 WORKER_MODULES = ("fedpriv.simulations.experiment_host", "transformers.modeling_utils")
 MODEL_FILE_TYPES = (".json", ".txt", ".model", ".safetensors", ".jinja")
 LIGHT_ROUND_OPERATIONS = 1e12  # A few seconds on two cores.
+LIGHT_FEATURE_OPERATIONS, LIGHT_HEAD_REPLIES = 2e13, 50_000  # Each under a minute on two cores.
 CHARACTERS_PER_TOKEN = 4
 TOKENS_OF_OVERHEAD = 8  # What a client costs beyond its tokens.
 
@@ -88,17 +89,26 @@ def _start_workers(plan: Plan, data: FederatedData, simulator: Simulator) -> Wor
         modules=WORKER_MODULES,
     )
     left_to_us = runtime.workers is None and not (runtime.ray_address or runtime.gpus_per_worker)
-    # A head's features are computed once, in the worker that keeps them.
-    if not (left_to_us and size and model.tune != "head"):
+    if not (left_to_us and size):
         return start()
+    if model.tune == "head":
+        # It cannot move later, since its features stay where they were computed.
+        forward = _tokens(plan, data) * size.work_per_token / 2
+        replies = plan.clients_per_round * plan.rounds
+        light = forward < LIGHT_FEATURE_OPERATIONS and replies < LIGHT_HEAD_REPLIES
+        return InProcess() if light else start()
     light = _round_tokens(plan, data) * size.work_per_token < LIGHT_ROUND_OPERATIONS
     return LateWorkers(start, plan.rounds) if light else start()
 
 
-def _round_tokens(plan: Plan, data: FederatedData) -> float:
+def _tokens(plan: Plan, data: FederatedData) -> float:
     """Roughly, before any text is tokenised."""
-    training, most = plan.experiment.training, plan.experiment.data.max_length
-    tokens = sum(min(len(text) / CHARACTERS_PER_TOKEN, most) for text in data.texts)
+    most = plan.experiment.data.max_length
+    return sum(min(len(text) / CHARACTERS_PER_TOKEN, most) for text in data.texts)
+
+
+def _round_tokens(plan: Plan, data: FederatedData) -> float:
+    training, tokens = plan.experiment.training, _tokens(plan, data)
     batch_share = (training.batch_size or 0) * len(data.train) / len(data.texts)
     passes = training.local_epochs or chosen(training.local_steps) * min(
         training.sample_rate or batch_share, 1

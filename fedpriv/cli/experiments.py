@@ -64,12 +64,15 @@ def plan(
     """Show the noise, ε and what they mean, with no training."""
     from fedpriv import api
     from fedpriv.experiment.files import parse_overrides
+    from fedpriv.runs.progress import Progress
 
     try:
         counts = None if rows is None else [int(count) for count in rows.split(",")]
     except ValueError:
         raise FedprivError(f"--rows takes numbers, such as 1200,800,3000, not {rows!r}.") from None
-    outlook = api.plan(experiment, parse_overrides(assignments or []), rows=counts)
+    with Progress() as progress:
+        progress.status("Working out the plan")
+        outlook = api.plan(experiment, parse_overrides(assignments or []), rows=counts)
     print(json.dumps(outlook.to_json(), indent=2, ensure_ascii=False) if as_json else outlook)
 
 

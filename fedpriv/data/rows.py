@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Self
 
 import numpy as np
@@ -34,7 +35,7 @@ class Rows:
     ) -> Self:
         count = len(sequences)
         offsets = np.cumsum([0, *map(len, sequences)], dtype=np.int64)
-        tokens = np.fromiter((token for row in sequences for token in row), np.int32, offsets[-1])
+        tokens = np.fromiter(chain.from_iterable(sequences), np.int32, offsets[-1])
         return cls(
             tokens,
             offsets,

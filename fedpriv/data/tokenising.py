@@ -1,5 +1,6 @@
 """From texts to rows of tokens."""
 
+from array import array
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -60,7 +61,10 @@ def tokenise(
             return_token_type_ids=False,
         )
         tokens = encoded["input_ids"]
-        sequences += (ids if text else () for text, ids in zip(some, tokens, strict=True))
+        # As lists of Python numbers, a large file's tokens would take nine times the memory.
+        sequences += (
+            array("i", ids if text else ()) for text, ids in zip(some, tokens, strict=True)
+        )
         full = [row for row, ids in enumerate(tokens) if len(ids) == max_length]
         cut += sum(not encoded.is_fast or bool(encoded[row].overflowing) for row in full)
     return Rows.of(sequences, labels, units), cut / max(len(texts), 1)

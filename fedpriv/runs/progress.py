@@ -24,6 +24,7 @@ class Progress:
             progress.SpinnerColumn(),
             progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(bar_width=20),
+            progress.TimeElapsedColumn(),
             progress.TextColumn("{task.fields[state]}", markup=False),
             console=self._console,
             transient=True,
@@ -52,7 +53,7 @@ class Progress:
 
     def status(self, text: str) -> None:
         """What is going on between rounds."""
-        self._bar.update(self._task, description=text, state="")
+        self._bar.reset(self._task, description=text, state="")
         self._first, self._score = None, ""
         if not self._live:
             self.note(text)

@@ -51,7 +51,8 @@ def test_an_output_that_is_full_or_has_no_epsilon_gives_no_traceback(tmp_path):
     assert "ε" in json.loads(subprocess.check_output(command, env=narrow))["statement"][0]
     with open("/dev/full", "w") as full:
         done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
-    assert done.returncode and done.stderr.startswith("Error: No space left on device.")
+    assert done.returncode and "Error: No space left on device." in done.stderr
+    assert "Traceback" not in done.stderr
 
 
 @pytest.mark.parametrize(

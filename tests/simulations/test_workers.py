@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -99,3 +100,15 @@ def test_a_light_job_turns_to_ray_only_if_much_of_it_is_left(rounds, moves):
         workers.submit(workers.ready()[0], Call("replies", (number, {})))
         assert workers.finished(0) == [(number, {})]
         assert hasattr(later, "_host") == (moves and number > 0)
+
+
+@pytest.mark.parametrize(("rounds", "on_ray"), [(3, False), (20_000, True)])
+def test_only_a_heavy_head_starts_ray(small, rounds, on_ray, tmp_path, monkeypatch):
+    def start(*arguments, **options):
+        raise LookupError("Ray")
+
+    monkeypatch.setattr(fedpriv.Simulator, "workers", start)
+    changes = small | {"runtime.workers": None, "federation.rounds": rounds}
+    with pytest.raises(LookupError, match="Ray") if on_ray else nullcontext():
+        result = fedpriv.run("demo", changes, out=tmp_path, quiet=True)
+        assert len(result.history) == rounds
