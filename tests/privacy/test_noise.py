@@ -19,7 +19,7 @@ def test_noise_is_gaussian_independent_and_scaled_by_the_bound():
         Clipped(torch.full((300_001,), 7.0), 0.5), Mechanism(3), Randomness.seeded(1)
     )
     noise = noised.total.double().numpy() - 7
-    assert stats.kstest(noise, "norm", (0, 1.5)).pvalue > 0.01
+    assert stats.kstest(noise, stats.norm(0, 1.5).cdf).pvalue > 0.01
     assert len(np.unique(noise[:1000])) > 990
     for lag in (1, 2**15, 2**16):
         assert abs(np.corrcoef(noise[lag:] ** 2, noise[:-lag] ** 2)[0, 1]) < 0.01
@@ -37,7 +37,7 @@ def test_the_count_gets_its_own_noise_for_votes_of_a_half():
     mechanism, randomness = Mechanism(1.5, count_multiplier=0.8), Randomness.seeded(3)
     clipped = Clipped(torch.zeros(1), 0.1, within=2.5)
     counts = [add_noise(clipped, mechanism, randomness).within for _ in range(2000)]
-    assert stats.kstest(counts, "norm", (2.5, 0.4)).pvalue > 0.01
+    assert stats.kstest(counts, stats.norm(2.5, 0.4).cdf).pvalue > 0.01
 
 
 def test_secret_streams_differ_and_cannot_be_copied():

@@ -46,7 +46,7 @@ def row_loss(model, rows, index):
 def flat_gradient(loss, model):
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     parts = torch.autograd.grad(loss, trainable, materialize_grads=True)
-    return torch.cat([part.flatten() for part in parts])
+    return torch.cat([part.detach().flatten() for part in parts])
 
 
 def unit_gradients(model, rows):
