@@ -24,7 +24,7 @@ PAGE = blocks("docs/deployment.md")
 DOWNLOAD, INSTALL = (block.text for block in PAGE if block.heading == "A site with no internet")
 (EXPERIMENT,) = (block.text for block in PAGE if block.text.startswith("# experiment.toml"))
 ENVIRONMENT = {
-    "PATH": os.pathsep.join([f"{SITE}/env/bin", f"{sys.base_prefix}/bin", os.environ["PATH"]]),
+    "PATH": os.pathsep.join([f"{SITE}/env/bin", f"{WORK}/bin", os.environ["PATH"]]),
     "PYTHONPATH": "",
     "FEDPRIV_DATA": "",
     "PIP_QUIET": "1",
@@ -35,6 +35,8 @@ SMALL = {"data.train_rows": 300, "data.test_rows": 100, "federation.clients": 3}
 
 
 def download():
+    (WORK / "bin").mkdir()
+    (WORK / "bin/python3").symlink_to(Path(sys.executable).resolve())
     script = f"""
         git clone --quiet {shlex.quote(str(ROOT))} clone
         cd clone
@@ -91,7 +93,7 @@ def test_a_git_url_installs_the_same_files_as_the_wheel(user):
 
 def test_the_command_the_api_and_flwr_run_give_one_result(user, tmp_path):
     assignments = [f"{key}={value}" for key, value in SMALL.items()]
-    user(f"fedpriv run demo --set {' --set '.join(assignments)} --out command")
+    user(f"fedpriv run demo --set {' --set '.join(assignments)} --set runtime.workers=1 --out cli")
     (tmp_path / "use.py").write_text(
         "import sys, fedpriv\n"
         f"fedpriv.run('demo', {SMALL | {'runtime.workers': 0}}, out='api')\n"
@@ -105,7 +107,7 @@ def test_the_command_the_api_and_flwr_run_give_one_result(user, tmp_path):
         "--federation-config 'num-supernodes=3 client-resources-num-cpus=1'"
     )
     assert "Run folder" in said, said
-    command, *others = (result(tmp_path / name) for name in ("command", "api", "project/run"))
+    command, *others = (result(tmp_path / name) for name in ("cli", "api", "project/run"))
     assert command["metrics"]["accuracy"] > 0.6
     for other in others:
         assert other["privacy"] == command["privacy"]

@@ -8,6 +8,9 @@ import typer
 
 from fedpriv.cli.main import app
 from fedpriv.experiment.files import recipes
+from fedpriv.experiment.settings import Experiment
+from fedpriv.experiment.validation import dotted_keys
+from fedpriv.vertical.job import Job
 from tests import settings_page
 from tests.manual import PAGES, ROOT, blocks
 
@@ -59,3 +62,10 @@ def test_source_files_that_a_page_names_exist(page):
     named = re.findall(r"`([\w./]+\.py)`", PAGES[page])
     sources = [path.as_posix() for path in ROOT.glob("[a-z]*/**/*.py")]
     assert [name for name in named if not any(s.endswith(f"/{name}") for s in sources)] == []
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_settings_that_a_page_names_exist(page):
+    known = {*dotted_keys(Experiment), *dotted_keys(Job), "federation.json"}  # The last is a file.
+    sections = "|".join({key.split(".")[0] for key in known if "." in key})
+    assert set(re.findall(rf"`((?:{sections})\.\w+)(?:`| ?=)", PAGES[page])) <= known
