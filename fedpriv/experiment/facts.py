@@ -14,7 +14,7 @@ Size = Annotated[int, Field(ge=0, le=10**9)]
 class Facts(Section):
     sizes: Annotated[dict[Count, Count], Field(min_length=1)]
     """How many clients hold each number of training units: short, however many they are."""
-    test_units: Size = 0
+    test_units: Annotated[int, Field(ge=0, le=10**16)] = 0
     """The units that all clients together keep for scoring."""
     labels: list[str] = Field(default_factory=list)
 

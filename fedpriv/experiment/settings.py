@@ -2,12 +2,19 @@
 
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from fedpriv.experiment.rules import check_combination
 
 BUILT_IN_SOURCES = ("demo", "imdb", "ag_news")
 STRATEGIES = ("fedavg", "fedavgm", "fedadam", "fedprox")
+
+
+def _without_nul(name: str) -> str:
+    if "\0" in name:
+        raise ValueError("must not hold a NUL character.")
+    return name
+
 
 Count = Annotated[int, Field(ge=1, le=10**9)]
 Positive = Annotated[float, Field(gt=0)]
@@ -16,7 +23,7 @@ Fraction = Annotated[float, Field(gt=0, lt=1)]
 # Far below this range, float32 norms underflow to zero and a gradient would pass unclipped.
 LEAST_BOUND, MOST_BOUND = 1e-9, 1e9
 Bound = Annotated[float, Field(ge=LEAST_BOUND, le=MOST_BOUND)]
-Name = Annotated[str, Field(min_length=1)]
+Name = Annotated[str, Field(min_length=1), AfterValidator(_without_nul)]
 Names = Annotated[list[Name], Field(min_length=1)]
 
 T = TypeVar("T")
@@ -137,7 +144,7 @@ class Model(Section):
 class Training(Section):
     batch_size: Count | None = None
     """A client's units in each step; their expected number under DP-SGD."""
-    sample_rate: Annotated[float, Field(gt=0, le=1)] | None = None
+    sample_rate: Annotated[float, Field(ge=1e-9, le=1)] | None = None
     """In place of `batch_size` under DP-SGD: each unit's chance to be in a step."""
     max_batch_size: Count | None = None
     """Cap DP-SGD's batches. It costs budget, and microbatches already bound memory."""

@@ -13,6 +13,8 @@ Releases = tuple[tuple[Mechanism, int], ...]
 
 LEAST_NOISE, MOST_NOISE = 0.05, 1e7
 TOLERANCE = 2e-3  # Calibration leaves no more than this share of the noise to spare.
+_STEP_ROUNDING = 1e-15  # What composing by FFT may lose of δ for each step.
+_LEAST_INTERVAL = 1e-9  # On a finer grid the library's rounding errors outweigh the losses.
 
 
 @lru_cache(maxsize=4096)
@@ -32,14 +34,20 @@ def spent_epsilon(releases: Releases, delta: float, stretches: int = 1) -> float
         return float(get_epsilon_gaussian(precision**-0.5, delta)) if precision else 0.0
     parts = [(Mechanism(precision**-0.5), 1)] if precision else []
     parts += sampled
-    interval = max(min(_interval(m) for m, _ in parts), *(_finest_interval(m) for m, _ in parts))
+    steps = sum(times for _, times in sampled)
+    if not (doubt := steps * _STEP_ROUNDING) < delta / 2:
+        raise FedprivError(
+            f"δ = {delta:g} is too small to be accounted over {steps:,} steps. Raise privacy.delta "
+            f"above {2 * doubt:.2g}, or take fewer steps."
+        )
+    interval = max(min(_interval(m) for m, _ in parts), *(_finest_interval(*p) for p in parts))
     total = None
     for mechanism, times in parts:
         count = 1 if times % stretches else stretches
         part = _repeated(mechanism, interval, times // count, count)
         total = part if total is None else total.compose(part)
     assert total is not None
-    return float(total.get_epsilon_for_delta(delta))
+    return float(total.get_epsilon_for_delta(delta - doubt))
 
 
 def calibrate(releases_at: Callable[[float], Releases], epsilon: float, delta: float) -> float:
@@ -117,12 +125,15 @@ def _interval(mechanism: Mechanism) -> float:
     return float(2.0 ** math.floor(math.log2(spread / 10)))
 
 
-def _finest_interval(mechanism: Mechanism) -> float:
-    """Keeps one step's distribution to a size that is quick to build."""
-    noise = mechanism.joint_multiplier
+def _finest_interval(mechanism: Mechanism, times: int) -> float:
+    """Keeps one step's distribution, and that of all steps, to a size that is quick to build."""
+    noise, rate = mechanism.joint_multiplier, mechanism.sample_rate
     exponent = 10 / noise + 0.5 / noise**2
-    reach = exponent if exponent > 30 else math.log1p(mechanism.sample_rate * math.expm1(exponent))
-    return float(2.0 ** math.floor(math.log2(reach / 20_000)))
+    reach = exponent if exponent > 30 else math.log1p(rate * math.expm1(exponent))
+    # Of one step's loss, from above. The library keeps a range of about `times * variance / reach`.
+    variance = rate * min(rate * math.expm1(min(noise**-2, 500)), noise**-2 + noise**-4 / 4)
+    finest = max(reach / 20_000, times * variance / reach / 300_000, _LEAST_INTERVAL)
+    return float(2.0 ** math.floor(math.log2(finest)))
 
 
 def _first_guess(releases: Releases, epsilon: float, delta: float) -> float:

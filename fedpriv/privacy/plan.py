@@ -16,6 +16,7 @@ from fedpriv.privacy.mechanism import AdaptiveBound, Mechanism
 COUNT_SHARE = 0.05  # Of each step's budget, for an adaptive bound's count.
 SCORES_SHARE = 0.1  # Of the budget, when scored rows belong to the units that also train.
 MOST_SHAPES = 32  # Past this many kinds of client, similar ones are calibrated together.
+MOST_STEPS = 10**6  # Of one client in a run. Accounting for more takes minutes and gigabytes.
 
 
 @dataclass(frozen=True)
@@ -215,6 +216,16 @@ def _rates_and_steps(experiment: Experiment, facts: Facts) -> dict[int, tuple[fl
         rate = training.sample_rate or min(chosen(training.batch_size) / units, 1.0)
         steps = training.local_steps or chosen(training.local_epochs) * math.ceil(1 / rate - 1e-9)
         shapes[units] = rate, steps
+        if (total := steps * chosen(experiment.federation.rounds)) > MOST_STEPS:
+            raise FedprivError(
+                f"A client would take {total:,} steps, and the limit is {MOST_STEPS:,}. Lower "
+                "federation.rounds or the work in a round, or take larger batches."
+            )
+    if training.max_batch_size and len(shapes) > MOST_SHAPES:
+        raise FedprivError(
+            f"training.max_batch_size is accounted for up to {MOST_SHAPES} sizes of client, and "
+            f"there are {len(shapes):,}. Remove it: microbatches already bound memory."
+        )
     return shapes
 
 
@@ -226,7 +237,7 @@ def _covering(
         # One noise serves all, so it must cover the client that samples most.
         highest = max(rate for rate, _ in shapes.values())
         return lambda _, steps: (highest, steps)
-    if len(set(shapes.values())) <= MOST_SHAPES or experiment.training.max_batch_size:
+    if len(set(shapes.values())) <= MOST_SHAPES:
         return lambda rate, steps: (rate, steps)
 
     def up(value: float) -> float:

@@ -1,11 +1,14 @@
 import dp_accounting as dp
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.stats import norm
 
 from fedpriv.errors import FedprivError
 from fedpriv.privacy.accounting import calibrate, spent_epsilon
 from fedpriv.privacy.mechanism import Mechanism
+from tests.fuzz.cases import capped
 
 
 def spent(times, delta=1e-5, **mechanism):
@@ -54,3 +57,23 @@ def test_calibration_ends_just_below_the_target(epsilon, rate, steps):
 def test_a_target_that_the_count_alone_exceeds_is_refused():
     with pytest.raises(FedprivError, match="No noise reaches"):
         calibrate(lambda z: ((Mechanism(z, 1, 0.5, count_multiplier=0.8), 30),), 1.0, 1e-5)
+
+
+@pytest.mark.parametrize(("noise", "rate"), [(0.05, 0.5), (10, 0.001), (1e6, 1e-6)])
+def test_a_million_steps_are_accounted_on_a_grid_that_fits_in_memory(noise, rate):
+    with capped():
+        epsilon = spent(10**6, noise_multiplier=noise, sample_rate=rate)
+    # So many steps are close to one Gaussian. With little noise, each drawn one costs 1 / 2σ².
+    limit = dp.get_epsilon_gaussian(noise / rate / 1000, 1e-5) if noise > 1 else 200 * rate * 10**6
+    assert 0.99 * limit <= epsilon <= (1.03 if noise > 1 else 1.5) * limit + 1e-4
+
+
+def test_rounding_hides_no_loss_where_delta_is_tiny():
+    noise, rate, steps, thresholds = 0.22, 7e-9, 9000, np.linspace(5, 15, 100)
+    # An attack: guess that the unit is there if any one step's release passes a threshold.
+    false_alarms = steps * norm.sf(thresholds)
+    hits = 0.999 * (false_alarms + steps * rate * norm.sf(thresholds - 1 / noise))
+    shown = np.log((hits - 2e-11).clip(1e-300) / false_alarms).max()
+    assert 10 < shown <= spent(steps, 2e-11, noise_multiplier=noise, sample_rate=rate)
+    with pytest.raises(FedprivError, match="too small"):
+        spent(steps, 2e-12, noise_multiplier=noise, sample_rate=rate)

@@ -130,3 +130,20 @@ def test_a_printed_epsilon_is_rounded_up():
         "0.0501",
         "3",
     ]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "settings", "message"),
+    [
+        (
+            [500],
+            {"training__local_steps": 10**9, "training__sample_rate": 0.5},
+            "limit is 1,000,000",
+        ),
+        ([500], {"training__local_epochs": 1, "training__sample_rate": 1e-9}, "limit is 1,000,000"),
+        (range(100, 200), {"training__batch_size": 8, "training__max_batch_size": 30}, "32 sizes"),
+    ],
+)
+def test_a_plan_that_would_take_too_long_to_account_is_refused(sizes, settings, message):
+    with pytest.raises(FedprivError, match=message):
+        planned(sizes, **settings)
