@@ -9,11 +9,13 @@ import ssl
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.hazmat.primitives.asymmetric.types import PublicKeyTypes
+from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes, PublicKeyTypes
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from fedpriv.errors import FedprivError
@@ -21,6 +23,8 @@ from fedpriv.errors import FedprivError
 _HOST_NAME = re.compile(r"(?!-)[a-z0-9_-]{1,63}(\.[a-z0-9_-]{1,63})*", re.IGNORECASE)
 # A certificate starts in the past, so that a peer whose clock is behind accepts it at once.
 _CLOCK_SKEW = datetime.timedelta(days=1)
+
+Key = TypeVar("Key")
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,10 @@ class Identity:
 
     @classmethod
     def load(cls, certificate_path: Path, key_path: Path) -> "Identity":
-        certificate, key = load_certificate(certificate_path), load_key(key_path)
+        certificate, key = (
+            load_certificate(certificate_path),
+            load_key(key_path, ec.EllipticCurvePrivateKey),
+        )
         if certificate.public_key() != key.public_key():
             raise FedprivError(f"{key_path} is not the key of the certificate {certificate_path}.")
         return cls(certificate, key)
@@ -114,27 +121,27 @@ def write_private(path: Path, content: bytes) -> None:
         os.fsync(descriptor)
 
 
-def save_key(key: ec.EllipticCurvePrivateKey, path: Path) -> None:
+def save_key(key: PrivateKeyTypes, path: Path) -> None:
     pem = key.private_bytes(
         serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
     )
     write_private(path, pem)
 
 
-def load_key(path: Path) -> ec.EllipticCurvePrivateKey:
+def load_key(path: Path, kind: type[Key]) -> Key:
     try:
         key = serialization.load_pem_private_key(path.read_bytes(), password=None)
-    except (OSError, ValueError, TypeError) as error:
+    except (OSError, ValueError, TypeError, UnsupportedAlgorithm) as error:
         raise FedprivError(f"Cannot read {path} as a PEM key with no password: {error}") from None
-    if not isinstance(key, ec.EllipticCurvePrivateKey):
-        raise FedprivError(f"{path} is not an elliptic-curve key.")
+    if not isinstance(key, kind):
+        raise FedprivError(f"{path} is not the elliptic-curve key that fedpriv made. Restore it.")
     return key
 
 
 def load_certificate(path: Path) -> x509.Certificate:
     try:
         return x509.load_pem_x509_certificate(path.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, x509.InvalidVersion) as error:
         raise FedprivError(f"Cannot read {path} as a PEM certificate: {error}") from None
 
 

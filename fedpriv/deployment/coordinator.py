@@ -11,7 +11,7 @@ from pydantic import Field
 from fedpriv.deployment.certificates import Identity, issue, make_authority, tls_context
 from fedpriv.deployment.federation import Application, Federation, new_folder
 from fedpriv.errors import FedprivError
-from fedpriv.experiment.settings import Section
+from fedpriv.experiment.settings import Name, Section
 from fedpriv.experiment.validation import read_toml, validated
 from fedpriv.runs.folder import staged
 
@@ -38,9 +38,9 @@ class ServerSettings(Section):
     port: Annotated[int, Field(ge=1, le=65535)] = DEFAULT_PORT
     listen: str = ""
     """The address to listen on; every interface if empty."""
-    certificate: str = str(_MADE_HERE.certificate)
-    key: str = str(_MADE_HERE.key)
-    authority: str = str(_MADE_HERE.authority)
+    certificate: Name = str(_MADE_HERE.certificate)
+    key: Name = str(_MADE_HERE.key)
+    authority: Name = str(_MADE_HERE.authority)
 
 
 class Coordinator:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
@@ -36,7 +37,7 @@ class Document(BaseModel):
             if path.stat().st_size > _LARGEST_FILE:
                 raise FedprivError(f"{path} is over 1 MiB, so it is not {kind}.")
             return cls.model_validate_json(path.read_text(encoding="utf-8-sig"))
-        except (OSError, UnicodeError) as error:
+        except (OSError, UnicodeError, UnsupportedAlgorithm, x509.InvalidVersion) as error:
             raise FedprivError(f"Cannot read {path}: {error}") from None
         except ValidationError as error:
             raise FedprivError(f"{path} is not {kind}: {faults(error)}") from None

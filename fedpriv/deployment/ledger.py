@@ -50,7 +50,7 @@ class Charge(BaseModel):
     export: str
     model: str
     unit: Literal["none", "record", "person", "client"]
-    trust: str
+    trust: Literal["local", "distributed", "central"]
     epsilon: float = Field(ge=0)
     delta: float = Field(ge=0, le=1)
 

@@ -1,5 +1,6 @@
 """A site's connection: outward only, to one server, and taken up again whenever it breaks."""
 
+import io
 import logging
 import ssl
 import threading
@@ -18,6 +19,7 @@ from fedpriv.flower.internals import ACTIVATE, HEARTBEAT, PUSH, Fleet
 log = logging.getLogger(__name__)
 
 _NO_RUN = "nothing is listening there now"
+_LARGEST_BODY = 2**31
 _HEARTBEAT_SECONDS = 2.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 3.0
 # Seconds without a byte, after which a link counts as cut.
@@ -38,7 +40,9 @@ class Link:
         tls.minimum_version = ssl.TLSVersion.TLSv1_3
         tls.load_verify_locations(cadata=federation.authority)
         self._address = federation.address
-        self._client = httpx.Client(base_url=self._address, verify=tls)
+        self._client = httpx.Client(
+            base_url=self._address, verify=tls, headers={"accept-encoding": "identity"}
+        )
         self._stopped = threading.Event()
         self._connected = False
         self.fleet = Fleet(key, self._post)
@@ -79,7 +83,10 @@ class Link:
     def _post(self, path: str, headers: dict[str, str], body: bytes) -> bytes:
         timeout = _HEARTBEAT_TIMEOUT if path == HEARTBEAT else _TIMEOUT
         try:
-            response = self._client.post(path, headers=headers, content=body, timeout=timeout)
+            with self._client.stream(
+                "POST", path, headers=headers, content=body, timeout=timeout
+            ) as response:
+                content = _body(response)
         except httpx.HTTPError as error:
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
                 raise FedprivError(
@@ -104,7 +111,17 @@ class Link:
             log.warning("The server did not take a reply (HTTP %d).", status)
         elif status != 200:
             raise _Interrupted(_NO_RUN if status == 503 else f"HTTP {status}")
-        return response.content
+        return content
+
+
+def _body(response: httpx.Response) -> bytes:
+    """Never decompressed, and never longer than a message can be."""
+    body = io.BytesIO()
+    for piece in response.iter_raw():
+        body.write(piece)
+        if body.tell() > _LARGEST_BODY:
+            raise _Interrupted("its message is over 2 GB")
+    return body.getvalue()
 
 
 def _readable(call: Callable[..., T], *arguments: object) -> T:

@@ -42,7 +42,7 @@ def policy_lines(site: Site) -> list[str]:
 
 def site_record(site: Site) -> str:
     entries, events = site.ledger.entries(), site.events()
-    finished = {event["run"] for event in events if event["event"] == "finished"}
+    finished = {event.run for event in events if event.event == "finished"}
     lines = [
         f"Record of the site {site.name}",
         "",
@@ -53,12 +53,11 @@ def site_record(site: Site) -> str:
     lines += ["", f"Runs that were answered: {len(entries)}"]
     for entry in entries:
         lines += _run_lines(entry, entry.charge.run in finished)
-    refusals = sum(event["event"] == "refused" for event in events)
+    refusals = sum(event.event == "refused" for event in events)
     lines += ["", f"Refusals: {refusals}", "", "Events, in UTC"]
     for event in events:
-        run = f"run {event['run'][:8]}: " if event["run"] else ""
-        time = event["time"][:19].replace("T", " ")
-        lines.append(f"  {time}  {event['event']:8}  {run}{event['detail']}")
+        run = f"run {event.run[:8]}: " if event.run else ""
+        lines.append(f"  {event.time:%Y-%m-%d %H:%M:%S}  {event.event:8}  {run}{event.detail}")
     return "\n".join(lines)
 
 

@@ -6,17 +6,17 @@ import json
 import re
 import textwrap
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import tomli_w
-from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from fedpriv.data.corpus import Corpus
 from fedpriv.data.federation import read_site
-from fedpriv.deployment.certificates import load_key, new_key, save_key, write_private
+from fedpriv.deployment.certificates import load_key, new_key, save_key
 from fedpriv.deployment.federation import (
     Application,
     Document,
@@ -24,6 +24,7 @@ from fedpriv.deployment.federation import (
     MaskKey,
     SiteName,
     new_folder,
+    printable,
     public_pem,
 )
 from fedpriv.deployment.ledger import Ledger, Refusal
@@ -42,6 +43,13 @@ class Pins(Document):
     """The mask keys that the operator has confirmed with the other sites."""
 
     keys: dict[SiteName, MaskKey]
+
+
+class Event(Document):
+    time: datetime.datetime
+    event: str
+    run: str
+    detail: str
 
 
 class Export(NamedTuple):
@@ -74,12 +82,7 @@ class Site:
             site = cls(folder)
             site.read_export(strict=True)
             save_key(new_key(), folder / _NODE_KEY)
-            pem = X25519PrivateKey.generate().private_bytes(
-                serialization.Encoding.PEM,
-                serialization.PrivateFormat.PKCS8,
-                serialization.NoEncryption(),
-            )
-            write_private(folder / _MASK_KEY, pem)
+            save_key(X25519PrivateKey.generate(), folder / _MASK_KEY)
             Ledger.create(site.ledger.path.parent, site.ledger.name)
             site.application().write(site.application_path)
         return site
@@ -92,23 +95,16 @@ class Site:
         return Export(corpus, hashlib.sha256(json.dumps(rows).encode()).hexdigest())
 
     def node_key(self) -> ec.EllipticCurvePrivateKey:
-        return load_key(self._private(_NODE_KEY))
+        return load_key(self._private(_NODE_KEY), ec.EllipticCurvePrivateKey)
 
     def mask_key(self) -> X25519PrivateKey:
-        path = self._private(_MASK_KEY)
-        try:
-            key = serialization.load_pem_private_key(path.read_bytes(), None)
-        except ValueError:
-            key = None
-        if not isinstance(key, X25519PrivateKey):
-            raise FedprivError(f"{path} is damaged. Restore it from a copy.")
-        return key
+        return load_key(self._private(_MASK_KEY), X25519PrivateKey)
 
     def application(self) -> Application:
-        return Application(
-            name=self.name,
-            node_key=public_pem(self.node_key().public_key()),
-            mask_key=self.mask_key().public_key().public_bytes_raw().hex(),
+        node_key = public_pem(self.node_key().public_key())
+        mask_key = self.mask_key().public_key().public_bytes_raw().hex()
+        return validated(
+            Application, {"name": self.name, "node_key": node_key, "mask_key": mask_key}
         )
 
     def federation(self) -> Federation:
@@ -152,18 +148,17 @@ class Site:
 
     def note(self, event: str, detail: str, run: str = "") -> None:
         """Adds a line to what `fedpriv site record` shows beside the ledger."""
-        time = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-        line = {"format": 1, "time": time, "event": event, "run": run, "detail": detail}
+        now = datetime.datetime.now(datetime.UTC).replace(microsecond=0)
+        line = Event(time=now, event=event, run=run, detail=printable(detail, 1000))
         with (self.folder / _EVENTS).open("a", encoding="utf-8") as file:
-            file.write(json.dumps(line) + "\n")
+            file.write(line.model_dump_json() + "\n")
 
-    def events(self) -> list[dict[str, str]]:
-        path = self.folder / _EVENTS
-        lines = path.read_text("utf-8").splitlines() if path.exists() else []
-        # A power cut can leave a line unfinished.
-        return [
-            json.loads(line) for line in lines if re.fullmatch(r'\{(?!.*\{"format").*"\}', line)
-        ]
+    def events(self) -> list[Event]:
+        path, events = self.folder / _EVENTS, []
+        for line in path.read_bytes().splitlines() if path.exists() else ():
+            with suppress(ValueError):  # A power cut can leave a line unfinished.
+                events.append(Event.model_validate_json(line))
+        return events
 
     def _private(self, name: str) -> Path:
         path = self.folder / name

@@ -116,5 +116,7 @@ def _largest_share(true: Floats, rows: float, variance: float, rows_variance: fl
 
 def _exact_mean(f1: Floats) -> Floats:
     """A row bears on two classes at most, so the variance of a sum is at most twice the sum."""
+    if not len(f1):  # Only a forged reply counts rows that are of no class.
+        return np.zeros(3)
     _, below, above = np.sqrt(2 * ((f1 - f1[:, :1]) ** 2).sum(axis=0)) / len(f1)
     return np.asarray(f1[:, 0].mean() + np.array([0, -below, above]), np.float64).clip(0, 1)

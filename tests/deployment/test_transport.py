@@ -1,5 +1,7 @@
 """The gate, the grid and the link, over real TLS, with sites in threads that only echo."""
 
+import gzip
+import itertools
 import logging
 import secrets
 import threading
@@ -280,3 +282,18 @@ def test_no_signature_is_logged(network, caplog):
     network.ask()
     assert "Connected to" in caplog.text
     assert not any(signature in caplog.text for signature in signatures)
+
+
+def test_a_site_neither_unpacks_a_servers_answer_nor_reads_it_without_end(tmp_path, monkeypatch):
+    packed = gzip.compress(bytes(10**6))
+    bodies = iter([[packed], itertools.repeat(packed)])
+
+    def answer(request):
+        return httpx.Response(200, headers={"content-encoding": "gzip"}, content=iter(next(bodies)))
+
+    link = Link(Coordinator.create(tmp_path / "server", "127.0.0.1").federation(), new_key())
+    link._client = httpx.Client(base_url="https://127.0.0.1", transport=httpx.MockTransport(answer))
+    monkeypatch.setattr("fedpriv.deployment.link._LARGEST_BODY", 10**5)
+    assert link._post(PULL, {}, b"") == packed
+    with pytest.raises(Exception, match="over 2 GB"):
+        link._post(PULL, {}, b"")
