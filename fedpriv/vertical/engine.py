@@ -177,7 +177,7 @@ class Engine:
         if self.rank != to:
             self.link.send("open", share.tobytes())
             return None
-        return share + np.frombuffer(self.link.receive("open"), np.int64).reshape(share.shape)
+        return share + self.link.receive_ring("open", share)
 
     def multiply_ahead(self, matrix: Ring, masks: Ring, owner: int) -> Future[Ring]:
         """Shares of the owner's matrix times the other's masks, worked out in the background."""
@@ -224,7 +224,7 @@ class Matrices:
         link, rank, use = self._engine.link, self._engine.rank, self._used
         self._used += 1
         link.send("masked", (vectors[1 - rank] - self._masks[:, use]).tobytes())
-        masked = vectors[rank] + np.frombuffer(link.receive("masked"), np.int64)
+        masked = vectors[rank] + link.receive_ring("masked", vectors[rank])
         products = [ahead.result()[:, use] for ahead in self._masked_products]
         products[rank] = products[rank] + self._matrix @ masked
         return products

@@ -11,6 +11,7 @@ from spu import psi
 
 from fedpriv.errors import FedprivError
 from fedpriv.vertical.engine import Session
+from fedpriv.vertical.link import Token
 from fedpriv.vertical.schedule import Indices
 
 
@@ -19,7 +20,7 @@ def shared_rows(session: Session, ids: Sequence[str], scratch: Path) -> Indices:
     # SPU works through files and misreads some characters. Hashes under a key that exists only
     # in memory are safe to write, and mean nothing if a crash leaves them behind.
     half = secrets.token_hex(16)
-    key = "".join(sorted([half, session.link.exchange("hash key", half)])).encode()
+    key = "".join(sorted([half, session.link.exchange("hash key", half, Token)])).encode()
     rows = {
         "h" + hashlib.blake2b(name.encode(), key=key, digest_size=16).hexdigest(): row
         for row, name in enumerate(ids)

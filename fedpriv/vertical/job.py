@@ -69,7 +69,7 @@ class Job(Section):
     open: Literal["nothing", "own", "model"] = "nothing"
     """Which weights a party sees: none, those of its own columns, or all."""
     test_fraction: Annotated[float, Field(ge=0, le=0.9)] | None = None
-    """The share of rows held out. A fifth if left out, and then at most 20,000 rows."""
+    """The share of rows held out. If left out a fifth, up to 20,000, and none if under 20."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 42
     """Chooses the held-out rows and the batches. No key or mask depends on it."""
     timeout: Annotated[float, Field(ge=1, le=86_400)] = 120.0

@@ -11,12 +11,17 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+import numpy as np
 from cryptography import x509
+from pydantic import Field, TypeAdapter, ValidationError
 
 from fedpriv.deployment.certificates import load_certificate, tls_context
 from fedpriv.errors import FedprivError
+from fedpriv.vertical.fixed_point import Ring
+
+Token = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
 
 _HEADER = struct.Struct("<HI")
 _PIECE = 1 << 18
@@ -109,10 +114,18 @@ class Link:
                 del self._inbox[name]
             return content
 
-    def exchange(self, name: str, value: Any) -> Any:
-        """Give the peer a JSON value, and return the one that it gives."""
+    def receive_ring(self, name: str, like: Ring) -> Ring:
+        if len(content := self.receive(name)) != like.nbytes:
+            raise self._malformed(name)
+        return np.frombuffer(content, np.int64).reshape(like.shape)
+
+    def exchange(self, name: str, value: Any, kind: Any = None) -> Any:
+        """Give the peer a JSON value, and return its own: of this `kind`, or of the same type."""
         self.send(name, json.dumps(value).encode())
-        return json.loads(self.receive(name))
+        try:
+            return TypeAdapter(kind or type(value)).validate_json(self.receive(name), strict=True)
+        except ValidationError:
+            raise self._malformed(name) from None
 
     def close(self, *, failed: bool = False) -> None:
         """Say goodbye. After a success this returns only if the peer has succeeded too."""
@@ -126,6 +139,11 @@ class Link:
             self._reader.join(1)
         finally:
             self._wire.close()
+
+    def _malformed(self, name: str) -> FedprivError:
+        return FedprivError(
+            f"{self.peer_name} sent a malformed {name!r}. Install the same fedpriv at both."
+        )
 
     def _shake_hands(self, pinned: Path) -> None:
         self._complete(self._tls.do_handshake)

@@ -5,18 +5,21 @@ import secrets
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from pydantic import Field, FiniteFloat
 
 from fedpriv.deployment.certificates import fingerprint
+from fedpriv.deployment.federation import printable
 from fedpriv.errors import FedprivError
+from fedpriv.experiment.settings import Count
 from fedpriv.vertical import regression
 from fedpriv.vertical.engine import Engine, Session
-from fedpriv.vertical.features import Preparation, fit_features
+from fedpriv.vertical.features import MOST_FEATURES, Preparation, fit_features
 from fedpriv.vertical.fixed_point import ONE, decode
 from fedpriv.vertical.intersection import shared_rows
-from fedpriv.vertical.link import Link
+from fedpriv.vertical.link import Link, Token
 from fedpriv.vertical.messages import News, Request, Scored, Status, Step, Trained
 from fedpriv.vertical.schedule import Indices, Schedule, split
 from fedpriv.vertical.shares import About, Share
@@ -26,6 +29,8 @@ VERSION = 1
 FEWEST_TRAINING_ROWS = 10
 
 Tell = Callable[[News], None]
+# What `Preparation.describe` gives: an offset, and for each column numbers or numbers by category.
+_Part = dict[str, FiniteFloat | dict[str, dict[str, FiniteFloat | dict[str, FiniteFloat]]]]
 
 
 def agree(link: Link, request: Request) -> None:
@@ -34,21 +39,22 @@ def agree(link: Link, request: Request) -> None:
     command = "predict" if request.share else "train"
     own = {"version": VERSION, "command": command, "job": settings}
     theirs, peer = link.exchange("hello", own), link.peer_name
-    if theirs["version"] != VERSION:
+    if theirs.get("version") != VERSION or not isinstance(theirs.get("job"), dict):
         raise FedprivError(f"{peer} runs another version of fedpriv. Install the same at both.")
-    if theirs["command"] != command:
-        raise FedprivError(f"{peer} wants to {theirs['command']}, and this party to {command}.")
+    if theirs.get("command") != command:
+        wanted = "train" if request.share else "predict"
+        raise FedprivError(f"{peer} wants to {wanted}, and this party to {command}.")
     differences = [
         f"{key} is {settings.get(key)!r} here and {theirs['job'].get(key)!r} there"
         for key in settings | theirs["job"]
         if settings.get(key) != theirs["job"].get(key)
     ]
     if differences:
-        raise FedprivError(f"{peer} holds another job: {'; '.join(differences)}.")
+        raise FedprivError(f"{peer} holds another job: {printable('; '.join(differences), 2000)}.")
     if request.share and (other := link.exchange("run", run := request.share.about.run)) != run:
         raise FedprivError(
-            f"The shares come from different runs: {run} here, and {other} at {peer}. Name the "
-            "folders of one run, whose reports show the same number."
+            f"The shares come from different runs: {run} here, and {printable(other)} at {peer}. "
+            "Name the folders of one run, whose reports show the same number."
         )
 
 
@@ -57,6 +63,8 @@ def train(session: Session, request: Request, scratch: Path, tell: Tell) -> Trai
     started = time.monotonic()
     train_rows, test_rows = split(job, _match(session, request, scratch, tell))
     _check_rows(request, train_rows, test_rows)
+    if job.test_fraction is None and not len(test_rows):
+        tell("With so few rows none is held out: an AUC and a loss would tell about single ones.")
     own = job.parties[rank]
     preparation = Preparation(
         features=fit_features(holding.columns, train_rows, own.standardize, tell),
@@ -64,14 +72,15 @@ def train(session: Session, request: Request, scratch: Path, tell: Tell) -> Trai
         decimal=holding.decimal,
     )
 
-    def both(name: str, value: Any) -> list[Any]:
-        return [value, link.exchange(name, value)][:: -1 if rank else 1]
+    def both(name: str, value: Any, kind: Any) -> list[Any]:
+        return [value, link.exchange(name, value, kind)][:: -1 if rank else 1]
 
     matrix = preparation.matrix(holding.columns, np.concatenate([train_rows, test_rows]))
     if not matrix.size:
         raise FedprivError(f"{own.name} has no column with numbers or repeated categories.")
-    widths, row_counts = both("width", matrix.shape[1]), both("rows", len(holding.ids))
-    run = fingerprint("".join(both("run", secrets.token_hex(16))).encode())[:19]
+    widths = both("width", matrix.shape[1], Annotated[int, Field(ge=1, le=MOST_FEATURES + 1)])
+    row_counts = both("rows", len(holding.ids), Count)
+    run = fingerprint("".join(both("run", secrets.token_hex(16), Token)).encode())[:19]
     training, testing = (
         regression.Columns(part, widths, None if holding.labels is None else holding.labels[rows])
         for part, rows in zip(
@@ -152,5 +161,5 @@ def _open(engine: Engine, request: Request, share: Share) -> dict[str, Any]:
         if (weights := engine.open(part, to=rank)) is not None:
             opened[share.about.party] = share.about.preparation.describe(decode(weights))
     if request.job.open == "model":
-        opened |= engine.link.exchange("model", opened)
+        opened = engine.link.exchange("model", opened, dict[str, _Part]) | opened
     return {party.name: opened[party.name] for party in request.job.parties if party.name in opened}

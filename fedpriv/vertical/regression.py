@@ -4,9 +4,11 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from types import NoneType
 
 import numpy as np
 
+from fedpriv.experiment.settings import Section
 from fedpriv.vertical import programs
 from fedpriv.vertical.engine import Engine, Matrices, Session
 from fedpriv.vertical.fixed_point import ONE, Floats, Ring, encode
@@ -28,6 +30,11 @@ class Columns:
     widths: Sequence[int]
     """The number of columns at each party."""
     labels: Floats | None = None
+
+
+class _Metrics(Section):
+    auc: float
+    loss: float
 
 
 @dataclass(frozen=True)
@@ -118,13 +125,13 @@ def evaluate(
     if (sums := engine.open(np.append(losses.sum(), ranks), to=label_holder)) is not None:
         positives = int(labels.sum())
         pairs_won = (int(sums[1]) - positives * (positives - 1)) / 2
-        # Rounded, since the exact fraction would tell the other party how many are positive.
+        # Rounded, since the exact fraction would always tell how many rows are positive.
         metrics = {
             "auc": round(pairs_won / (positives * (count - positives)), 5),
             "loss": round(int(sums[0]) / ONE / count, 5),
         }
-    theirs = engine.link.exchange("metrics", metrics)
-    return metrics or {name: float(theirs[name]) for name in ("auc", "loss")}
+    theirs = engine.link.exchange("metrics", metrics, NoneType if metrics else _Metrics)
+    return metrics or dict(theirs)
 
 
 def _batches(

@@ -13,13 +13,14 @@ from fedpriv.vertical.job import Job, Training
 
 Indices = NDArray[np.intp]
 
-MOST_TEST_ROWS = 20_000
+FEWEST_TEST_ROWS, MOST_TEST_ROWS = 20, 20_000
 
 
 def split(job: Job, rows: Indices) -> tuple[Indices, Indices]:
     """Training and test rows, as scikit-learn's `train_test_split` picks them for the same seed."""
     if job.test_fraction is None:
         held_out = min(math.ceil(0.2 * len(rows)), MOST_TEST_ROWS)
+        held_out = held_out if held_out >= FEWEST_TEST_ROWS else 0
     else:
         held_out = math.ceil(job.test_fraction * len(rows))
     # RandomState, since its stream is the same in every version of NumPy.

@@ -52,3 +52,12 @@ def test_batches_cover_every_row_once_and_none_is_tiny(rows):
 def test_a_penalty_that_plain_steps_cannot_bear_is_refused():
     with pytest.raises(FedprivError, match="flip the weights"):
         Schedule.of(Training(optimizer="sgd", learning_rate=1, l2=1000), 400)
+
+
+@pytest.mark.parametrize(
+    ("rows", "fraction", "held_out"), [(15, None, 0), (95, None, 0), (100, None, 20), (15, 0.2, 3)]
+)
+def test_no_score_is_opened_over_a_handful_of_rows_unless_the_job_says_so(rows, fraction, held_out):
+    parties = {"first.name": "a", "second.name": "b", "second.label": "y", "address": "a:1"}
+    job = job_from(parties | {"test_fraction": fraction})
+    assert [len(part) for part in split(job, np.arange(rows))] == [rows - held_out, held_out]
