@@ -193,7 +193,11 @@ def test_the_audit_passes(reader):
 
 
 @on_page("docs/running.md")
-def test_flwr_run_gives_the_simulators_result_and_names_the_right_flag(reader):
+def test_flwr_run_gives_the_simulators_result_and_names_the_right_flag(reader, tmp_path):
+    if " " in sys.prefix:  # As the page advises.
+        (tmp_path / ".flwr").mkdir()
+        config = {"superlink": {"default": "local", "local": {"address": ":local-in-memory:"}}}
+        (tmp_path / ".flwr/config.toml").write_text(tomli_w.dumps(config))
     reader.follow()
     assert Path("my-project/runs/flower/result.json").exists(), reader.output_of("flwr run")
     flower = fedpriv.Result.load("my-project/runs/flower")
