@@ -14,6 +14,7 @@ from fedpriv.privacy.aggregation import CLIP_NORM, NOISE_VARIANCE, WITHIN, Parts
 from fedpriv.privacy.dpsgd import DPSGD
 from fedpriv.privacy.plan import Plan
 from fedpriv.privacy.randomness import Randomness
+from fedpriv.training.adapted_head import AdaptedHead
 from fedpriv.training.batches import Prepared
 from fedpriv.training.loop import Member, clipped_gradients, train_cohort
 from fedpriv.training.task import Parameters, Task, flatten, unflatten
@@ -119,7 +120,11 @@ class DPSGDClient(HuggingFaceClient):
         """Each client's gradient for one step: noised here under local trust, else only clipped."""
         task, plan = clients[0].task, clients[0].plan
         members = [client._member(number, clip_norm) for client in clients]
-        for position, clipped in clipped_gradients(task, parameters, members):
+        if isinstance(task, AdaptedHead) and plan.trains_head_alone(number):
+            gradients = task.head_gradients(parameters, members)
+        else:
+            gradients = clipped_gradients(task, parameters, members)
+        for position, clipped in gradients:
             member = members[position]
             dpsgd = chosen(member.dpsgd)
             if plan.experiment.privacy.trust == "local":

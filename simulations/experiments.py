@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 from fedpriv.data.federation import FederatedData, load_federation
 from fedpriv.data.rows import Rows
-from fedpriv.experiment.facts import Facts
 from fedpriv.experiment.model_size import estimate_size, find_config
 from fedpriv.experiment.settings import Experiment, chosen
 from fedpriv.privacy.plan import Plan, plan_with_defaults
@@ -43,7 +42,7 @@ def simulate_experiment(
     data = load_federation(experiment)
     for note in (told := list(data.notes)):
         progress.note(note)
-    facts = Facts.of(data.train_units, data.test_units, data.labels)
+    facts = data.facts
     plan = plan_with_defaults(experiment, facts)
     find_config(chosen(plan.experiment.model.name))
     if (outlook := outlook_of(plan)).verdict == "hopeless":
@@ -69,7 +68,7 @@ def simulate_experiment(
     host.task = setup.task
     if complete.runtime.ray_address is not None:
         host.model_files = _files_of(Path(chosen(complete.model.name)))
-    sticky = complete.model.tune == "head"
+    sticky = complete.model.has_head
     grid = SimulatedGrid(workers, host, _costs(data, setup.rows), sticky=sticky)
     folder = resumed or create_folder(out, name)
     with resumable(folder, "fedpriv resume", progress.note):
@@ -91,9 +90,12 @@ def _start_workers(plan: Plan, data: FederatedData, simulator: Simulator) -> Wor
     left_to_us = runtime.workers is None and not (runtime.ray_address or runtime.gpus_per_worker)
     if not (left_to_us and size):
         return start()
-    if model.tune == "head":
+    if model.has_head:
         # It cannot move later, since its features stay where they were computed.
         forward = _tokens(plan, data) * size.work_per_token / 2
+        if model.tune == "head+lora":
+            rounds = plan.rounds - (plan.experiment.training.head_rounds or 0)
+            forward += rounds * _round_tokens(plan, data) * size.work_per_token
         replies = plan.clients_per_round * plan.rounds
         light = forward < LIGHT_FEATURE_OPERATIONS and replies < LIGHT_HEAD_REPLIES
         return InProcess() if light else start()

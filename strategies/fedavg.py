@@ -173,6 +173,9 @@ class FedAvg(Strategy):
         if released is None:
             return None, metrics
         layout = Layout.of(arrays)
+        if coordinator.plan.trains_head_alone(attempt.number):
+            # The head comes first. The rest is noise alone, which the adapter can do without.
+            released.mean[next(iter(layout.floats.values())).size :] = 0
         model = self._step.apply(layout.flatten(layout.model), released, attempt.number)
         metrics.update(released.metrics)
         return to_record(layout.unflatten(model)), metrics

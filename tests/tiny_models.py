@@ -44,9 +44,10 @@ _SETTINGS = {
     "mpnet": _SIZES,
     "convbert": {**_SIZES, "embedding_size": 16},
     "gpt_neox": _SIZES,
+    "gemma": {**_SIZES, "num_key_value_heads": 1, "head_dim": 8},
     "opt": {**_SIZES, "ffn_dim": 32, "word_embed_proj_dim": 16},
 }
-DECODERS = ("gpt2", "llama", "mistral", "qwen2", "qwen3", "gpt_neox", "opt")
+DECODERS = ("gpt2", "llama", "mistral", "qwen2", "qwen3", "gpt_neox", "gemma", "opt")
 
 
 def tiny_config(architecture="bert", **overrides):

@@ -10,7 +10,6 @@ from fedpriv.data.federation import load_federation
 from fedpriv.data.tokenising import load_tokenizer
 from fedpriv.errors import FedprivError
 from fedpriv.experiment.defaults import with_defaults
-from fedpriv.experiment.facts import Facts
 from fedpriv.experiment.files import ExperimentSource, Overrides, load_experiment
 from fedpriv.experiment.settings import Experiment, chosen
 from fedpriv.privacy.plan import Plan, make_plan
@@ -18,7 +17,7 @@ from fedpriv.runs.progress import Progress
 
 USUAL_CANARIES, FEWEST_CANARIES, MOST_CANARIES = 2000, 10, 1_000_000
 # Unless the canaries are counted out, no more runs are made than this.
-MOST_RUNS = {"head": 25, "lora": 1, "full": 1}
+MOST_RUNS = {"head": 25, "head+lora": 1, "lora": 1, "full": 1}
 
 # What makes a study into a run on secret rows, with noise keyed by the operating system.
 AS_IF_SECRET = {
@@ -96,7 +95,7 @@ def audit(
 
 def _plan_and_units(experiment: Experiment) -> tuple[Plan, list[int]]:
     data = load_federation(experiment)
-    facts = Facts.of(data.train_units, data.test_units, data.labels)
+    facts = data.facts
     complete = make_plan(with_defaults(experiment, facts), facts).experiment
     plan = make_plan(load_experiment(complete, AS_IF_SECRET), facts)
     return plan, [1] * facts.clients if experiment.privacy.unit == "client" else data.train_units

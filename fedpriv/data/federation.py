@@ -17,6 +17,7 @@ from fedpriv.data.sources import Source, file_times, read_file, read_source
 from fedpriv.data.tables import Table
 from fedpriv.data.tokenising import cut_note, load_tokenizer, tokenise
 from fedpriv.errors import FedprivError
+from fedpriv.experiment.facts import Facts
 from fedpriv.experiment.settings import Data, Experiment, Federation
 
 _CLIENTS_SHOWN = 30
@@ -41,6 +42,10 @@ class FederatedData:
     names: list[str] = field(default_factory=list)
     is_study: bool = False
     file_times: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def facts(self) -> Facts:
+        return Facts.of(self.train_units, self.test_units, self.labels)
 
     def tokenised(self, model_name: str, max_length: int) -> Rows:
         """Tokenise the rows in use. If `max_length` cuts some, `notes` gains a line on it."""

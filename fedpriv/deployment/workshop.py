@@ -27,6 +27,7 @@ from fedpriv.runs.result import Result
 from fedpriv.strategies.collecting import reported_metrics
 from fedpriv.strategies.layout import to_arrays
 from fedpriv.strategies.protocol import Instruction, Statistics
+from fedpriv.training.adapted_head import AdaptedHead
 from fedpriv.training.pretrained import public_name
 from fedpriv.training.task import Parameters, Task
 from fedpriv.training.tasks import load_task
@@ -44,9 +45,10 @@ def load_with_rows_apart(
     """
     alone = runtime.model_copy(update={"microbatch_size": 1})
     task = load_task(model, labels, seed=seed, runtime=alone)
-    if model.tune == "head":
+    head = task.head if isinstance(task, AdaptedHead) else task
+    if model.has_head:
         # Its features still come row by row. The rest is one product, which can be exact.
-        task.most_rows, task.engine.exact = runtime.microbatch_size, True
+        head.most_rows, head.engine.exact = runtime.microbatch_size, True
     return task
 
 

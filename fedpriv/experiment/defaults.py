@@ -6,7 +6,7 @@ in the whole run. The best distance lets noise alone move each weight by a fixed
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from fedpriv.experiment.facts import Facts
 from fedpriv.experiment.files import filled_in
@@ -19,6 +19,10 @@ DEFAULT_EPSILON = 3.0
 LARGEST_COHORT = 1000  # Of clients in a round of DP-FedAvg, to bound its time.
 PLAIN_STEPS = 200  # That a transformer takes one after another, in a run without noise.
 LEAST_MULTIPLIER = 0.6  # However rare a draw, ε needs about this much noise.
+ADAPTER_NOISE = 3e-5  # With less than this, an adapter under the head repays its time.
+ADAPTER_ROUNDS = 20  # Few and large, since for the same passes that takes the least noise.
+
+Number = TypeVar("Number", int, float)
 
 
 @dataclass(frozen=True)
@@ -37,33 +41,21 @@ class Constants:
 
 CONSTANTS = {
     "head": Constants(drift=0.6, longest_step=160.0, clip_norm=0.3, momentum=0.0, adam_rate=0.08),
+    "head+lora": Constants(0.7, 300.0, clip_norm=0.3, momentum=0.5, adam_rate=0.08),
     "lora": Constants(drift=0.03, longest_step=4.0, clip_norm=0.1, momentum=0.8, adam_rate=1e-3),
     "full": Constants(drift=0.005, longest_step=1.0, clip_norm=0.1, momentum=0.8, adam_rate=5e-5),
 }
 
 
 def with_model(experiment: Experiment) -> Experiment:
-    """Choose the model and what to train. It needs no facts, so workers can start loading."""
-    model = experiment.model
-    is_lm = model.task == "causal-lm"
-    wants_adapters = is_lm or any(key.startswith("model.lora_") for key in experiment.settings())
-    return filled_in(
-        experiment,
-        {
-            "model.name": LANGUAGE_MODEL if is_lm else ENCODER,
-            "model.tune": "lora" if wants_adapters or model.dropout is not None else "head",
-            "model.lora_rank": 8,
-            "model.lora_alpha": 2.0 * (model.lora_rank or 8),
-            "model.lora_freeze_a": experiment.privacy.is_private,
-            # Noise regularises more than enough.
-            "model.dropout": not experiment.privacy.is_private,
-        },
-    )
+    """Choose the model. It needs no facts, so sites can be asked whether they hold it."""
+    is_lm = experiment.model.task == "causal-lm"
+    return filled_in(experiment, {"model.name": LANGUAGE_MODEL if is_lm else ENCODER})
 
 
 def with_defaults(experiment: Experiment, facts: Facts) -> Experiment:
-    """Choose how to train. The plan fills in the budget and the mechanism's own constants."""
-    experiment = with_model(experiment)
+    """Choose what to train and how. The plan fills in the budget and the mechanism's constants."""
+    experiment = filled_in(with_model(experiment), _tuning(experiment, facts))
     if experiment.privacy.uses_dpsgd:
         stages = (_dpsgd_work, _dpsgd_steps)
     elif experiment.privacy.is_private:
@@ -86,20 +78,51 @@ def with_defaults(experiment: Experiment, facts: Facts) -> Experiment:
     )
 
 
-def _dpsgd_work(experiment: Experiment, facts: Facts) -> dict[str, Any]:
-    federation, units = experiment.federation, facts.train_units
-    noise = _whole_budget_multiplier(experiment, units) * _noise_copies(experiment, facts) / units
-    if experiment.model.tune == "head":
-        rounds, rate = _head_rounds(noise), 1.0
+def _tuning(experiment: Experiment, facts: Facts) -> dict[str, Any]:
+    model, federation, privacy = experiment.model, experiment.federation, experiment.privacy
+    given = experiment.settings()
+    if model.task == "causal-lm" or any(
+        key.startswith(("model.lora_", "model.dropout")) for key in given
+    ):
+        tune = "lora"
     else:
-        # A row costs a pass through the model each time it is drawn, so the passes are few.
-        passes = min(max(100_000 / units, 1.0), 2.0)
-        rounds = int(min(max(0.02 / noise, 30), 150))
-        rate = min(passes / (federation.rounds or rounds), 1.0)
+        # Settings that were meant for a head could make an adapter's run a hundred times as long.
+        left_to_us = federation.strategy == "fedavg" and not any(
+            key.startswith(("training.", "federation.rounds")) for key in given
+        )
+        quiet = privacy.uses_dpsgd and _dpsgd_noise(experiment, facts) < ADAPTER_NOISE
+        tune = "head+lora" if left_to_us and quiet else "head"
+    return {
+        "model.tune": tune,
+        "model.lora_rank": 8,
+        "model.lora_alpha": 2.0 * (model.lora_rank or 8),
+        "model.lora_freeze_a": privacy.is_private,
+        # Noise regularises more than enough.
+        "model.dropout": not privacy.is_private,
+    }
+
+
+def _dpsgd_work(experiment: Experiment, facts: Facts) -> dict[str, Any]:
+    federation, training = experiment.federation, experiment.training
+    noise, head_rounds = _dpsgd_noise(experiment, facts), 0
     # FedProx acts between a round's steps, and other strategies expect models that have moved.
     steps = 4 if federation.strategy == "fedprox" else 1
+    # A row costs a pass through the model each time it is drawn, so the passes are few.
+    passes = max(100_000 / facts.train_units, 1.0)
+    if experiment.model.tune == "head":
+        rounds, rate = _head_rounds(noise), 1.0
+    elif experiment.model.tune == "head+lora":
+        rounds = federation.rounds or ADAPTER_ROUNDS + _or(training.head_rounds, 2 * ADAPTER_ROUNDS)
+        head_rounds = 2 * rounds // 3
+        # It is left out where the rounds cannot have it.
+        used = filled_in(experiment, {"training.head_rounds": head_rounds}).training.head_rounds
+        rate = min(min(passes, 3.0) / (rounds - (used or 0)), 1.0)
+    else:
+        rounds = int(min(max(0.02 / noise, 30), 150))
+        rate = min(min(passes, 2.0) / (federation.rounds or rounds), 1.0)
     return {
         "federation.rounds": rounds,
+        "training.head_rounds": head_rounds,
         "training.sample_rate": _rounded(rate),
         "training.local_steps": steps if experiment.privacy.trust in (None, "local") else 1,
         "privacy.statistics_share": _statistics_share(experiment, noise),
@@ -119,7 +142,7 @@ def _dpsgd_steps(experiment: Experiment, facts: Facts) -> dict[str, Any]:
     # Momentum would multiply a rate that the user gives, and a client forgets it every round.
     at_server = local_steps == 1 and federation.strategy == "fedavg"
     momentum = constants.momentum if at_server and training.learning_rate is None else 0.0
-    momentum = momentum if training.momentum is None else training.momentum
+    momentum = _or(training.momentum, momentum)
     clip_norm = experiment.privacy.clip_norm or _within_limits(experiment, constants.clip_norm)
     optimizer = _private_optimizer(experiment)
     if optimizer == "adamw":
@@ -131,7 +154,7 @@ def _dpsgd_steps(experiment: Experiment, facts: Facts) -> dict[str, Any]:
         "training.optimizer": optimizer,
         "training.learning_rate": _rounded(learning_rate * _server_damping(experiment)),
         "training.momentum": momentum,
-        "training.average_last": 0.25,
+        "training.average_last": _averaged_share(experiment),
         "privacy.clip_norm": clip_norm,
         "federation.server_learning_rate": _adam_rate(experiment, constants),
     }
@@ -189,7 +212,7 @@ def _plain_work(experiment: Experiment, facts: Facts) -> dict[str, Any]:
 
 
 def _plain_steps(experiment: Experiment, facts: Facts) -> dict[str, Any]:
-    training, is_head = experiment.training, experiment.model.tune == "head"
+    training, is_head = experiment.training, experiment.model.has_head
     constants = CONSTANTS[chosen(experiment.model.tune)]
     optimizer = training.optimizer or ("sgd" if is_head or training.momentum else "adamw")
     learning_rate = constants.adam_rate
@@ -219,7 +242,7 @@ def _private_optimizer(experiment: Experiment) -> str:
     """Whoever gives a transformer a learning rate, and no more, means one of AdamW's size."""
     training = experiment.training
     rate_alone = training.learning_rate is not None and training.momentum is None
-    usual = "adamw" if rate_alone and experiment.model.tune != "head" else "sgd"
+    usual = "adamw" if rate_alone and not experiment.model.has_head else "sgd"
     return training.optimizer or usual
 
 
@@ -242,6 +265,12 @@ def _step_multiplier(experiment: Experiment, units: int, rate: float, steps: int
     return unsampled if rate == 1 else math.hypot(rate * unsampled, LEAST_MULTIPLIER)
 
 
+def _dpsgd_noise(experiment: Experiment, facts: Facts) -> float:
+    """What one release of the mean over all units would carry, if it spent the whole budget."""
+    units = facts.train_units
+    return _whole_budget_multiplier(experiment, units) * _noise_copies(experiment, facts) / units
+
+
 def _noise_copies(experiment: Experiment, facts: Facts) -> float:
     """The noise in the mean over all units, as a multiple of what one central copy leaves."""
     asked = min(experiment.federation.clients_per_round or facts.clients, facts.clients)
@@ -262,9 +291,15 @@ def _head_rounds(noise: float) -> int:
 
 
 def _statistics_share(experiment: Experiment, noise: float) -> float:
-    if experiment.model.tune != "head":
+    if not experiment.model.has_head:
         return 0.0
     return 0.05 if noise < 0.003 else 0.1
+
+
+def _averaged_share(experiment: Experiment) -> float:
+    """After rounds of the head alone, half of the adapter's."""
+    head_rounds, rounds = experiment.training.head_rounds, chosen(experiment.federation.rounds)
+    return _rounded((1 - head_rounds / rounds) / 2) if head_rounds else 0.25
 
 
 def _server_damping(experiment: Experiment) -> float:
@@ -272,7 +307,7 @@ def _server_damping(experiment: Experiment) -> float:
     federation = experiment.federation
     if federation.strategy != "fedavgm":
         return 1.0
-    momentum = 0.9 if federation.server_momentum is None else federation.server_momentum
+    momentum = _or(federation.server_momentum, 0.9)
     return (1 - momentum) / (federation.server_learning_rate or 1.0)
 
 
@@ -285,6 +320,10 @@ def _adam_rate(experiment: Experiment, constants: Constants) -> float | None:
 def _within_limits(experiment: Experiment, clip_norm: float) -> float:
     privacy = experiment.privacy
     return min(max(clip_norm, privacy.min_clip_norm or 0.0), privacy.max_clip_norm or math.inf)
+
+
+def _or(given: Number | None, default: Number) -> Number:
+    return default if given is None else given
 
 
 def _rounded(value: float) -> float:

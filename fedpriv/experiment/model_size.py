@@ -48,6 +48,7 @@ def estimate_size(model: Model, classes: int) -> ModelSize | None:
     matrices = len(model.lora_targets or "qv") * (1 if model.lora_freeze_a else 2)
     trainable = {
         "head": 0,
+        "head+lora": config.get("vocab_size", 0) * (model.lora_rank or 0),
         "lora": depth * matrices * width * (model.lora_rank or 0),
         "full": parameters,
     }[chosen(model.tune)]

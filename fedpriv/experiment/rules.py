@@ -1,5 +1,6 @@
 """Which settings go together."""
 
+import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -42,7 +43,7 @@ def _idle_settings(experiment: "Experiment") -> Iterator[tuple[bool, str, str, s
     strategy, at_server = federation.strategy, experiment.scored_at_server
     adaptive = "clip_quantile clip_learning_rate min_clip_norm max_clip_norm count_noise_multiplier"
     noise = f"epsilon noise_multiplier delta clip_norm clipping statistics_share {adaptive}"
-    lora = "lora_rank lora_alpha lora_targets lora_freeze_a"
+    lora = "lora_alpha lora_targets lora_freeze_a"
     is_lm = model.task == "causal-lm"
     yield not privacy.is_private, "privacy", f"{noise} colluders", 'privacy.unit is "none"'
     yield privacy.clipping != "adaptive", "privacy", adaptive, 'privacy.clipping is not "adaptive"'
@@ -64,8 +65,19 @@ def _idle_settings(experiment: "Experiment") -> Iterator[tuple[bool, str, str, s
     )
     yield not federation.is_custom, "federation", "strategy_options", "the strategy is built in"
     yield federation.is_custom, "federation", "clients_per_round", f"{strategy} chooses its clients"
-    yield model.tune in ("head", "full"), "model", lora, 'model.tune is not "lora"'
-    yield model.tune == "head", "model", "dropout", "the model under a head is frozen"
+    yield model.tune in ("head", "full"), "model", "lora_rank", "model.tune has no adapters"
+    yield model.tune not in (None, "lora"), "model", lora, 'model.tune is not "lora"'
+    yield model.has_head, "model", "dropout", "the layers under a head are frozen"
+    yield model.tune != "head+lora", "training", "head_rounds", 'model.tune is not "head+lora"'
+    yield (
+        not privacy.uses_dpsgd
+        or training.local_steps not in (None, 1)
+        or training.local_epochs is not None
+        or strategy not in ("fedavg", "fedavgm", "fedadam"),
+        "training",
+        "head_rounds",
+        "a round is not one DP-SGD step under a built-in strategy",
+    )
     yield not privacy.uses_dpsgd, "training", "sample_rate max_batch_size", "DP-SGD is off"
     yield training.optimizer == "adamw", "training", "momentum", 'the optimizer is "adamw"'
     yield not at_server, "evaluation", "metrics", "only public rows at the server get these"
@@ -141,7 +153,11 @@ def _other_conflicts(experiment: "Experiment") -> Iterator[tuple[bool, str]]:
         is_lm and federation.partition == "dirichlet",
         'federation.partition = "dirichlet" needs labels, which a language model does not read.',
     )
-    yield is_lm and model.tune == "head", 'A language model needs model.tune = "lora" or "full".'
+    yield is_lm and model.has_head, 'A language model needs model.tune = "lora" or "full".'
+    yield (
+        (training.head_rounds or 0) >= (federation.rounds or math.inf),
+        "training.head_rounds leaves none of federation.rounds for the adapter. Lower it.",
+    )
     yield (
         (federation.clients_per_round or 0) > (federation.clients or 10**9),
         f"federation.clients_per_round is above federation.clients ({federation.clients}).",

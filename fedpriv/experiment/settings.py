@@ -127,8 +127,8 @@ class Model(Section):
     """A Hub id or a folder."""
     task: Literal["classification", "causal-lm"] = "classification"
     """classification or causal-lm."""
-    tune: Literal["head", "lora", "full"] | None = None
-    """What is trained: a linear head on the frozen model, LoRA adapters, or everything."""
+    tune: Literal["head", "head+lora", "lora", "full"] | None = None
+    """What is trained: a linear head, that and LoRA on the embeddings, LoRA, or everything."""
     lora_rank: Annotated[int, Field(ge=1, le=1024)] | None = None
     """The adapters' rank."""
     lora_alpha: Positive | None = None
@@ -139,6 +139,10 @@ class Model(Section):
     """Train only each adapter's B matrix, so that averaging adapters is exact."""
     dropout: bool | None = None
     """Whether the model's dropout is on in training."""
+
+    @property
+    def has_head(self) -> bool:
+        return self.tune in ("head", "head+lora")
 
 
 class Training(Section):
@@ -152,6 +156,8 @@ class Training(Section):
     """A client's steps in a round. With one DP-SGD step, the optimizer runs at the server."""
     local_epochs: Count | None = None
     """In place of `local_steps`: passes over a client's rows in a round."""
+    head_rounds: Annotated[int, Field(ge=0)] | None = None
+    """Under head+lora, the first rounds train the head alone. Each must be one DP-SGD step."""
     optimizer: Literal["sgd", "adamw"] | None = None
     """sgd or adamw."""
     learning_rate: Positive | None = None

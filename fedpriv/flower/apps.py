@@ -12,7 +12,6 @@ from flwr.serverapp import Grid, ServerApp
 from fedpriv.clients.pool import ClientPool
 from fedpriv.data.federation import load_federation
 from fedpriv.errors import FedprivError
-from fedpriv.experiment.defaults import with_model
 from fedpriv.experiment.files import load_experiment, parse_overrides, run_name
 from fedpriv.experiment.settings import Experiment, chosen
 from fedpriv.experiment.starter import NODES_FLAG
@@ -20,6 +19,7 @@ from fedpriv.flower.client import Responder
 from fedpriv.flower.failures import failure_text
 from fedpriv.flower.roster import Roster, meet
 from fedpriv.flower.server import serve, set_up
+from fedpriv.privacy.plan import plan_with_defaults
 from fedpriv.runs.folder import check_unused, create_folder
 from fedpriv.runs.progress import Progress
 from fedpriv.strategies.fedavg import connected_nodes
@@ -75,7 +75,8 @@ class _Holder:
     """Each of Flower's workers reads the data and loads the model once, for all its clients."""
 
     def __init__(self, experiment: Experiment) -> None:
-        self.experiment, self._data = with_model(experiment), load_federation(experiment)
+        self._data = load_federation(experiment)
+        self.experiment = plan_with_defaults(experiment, self._data.facts).experiment
 
     def introduction(self, client: int) -> Introduction:
         data = self._data

@@ -106,10 +106,14 @@ class Plan:
         one_step = experiment.privacy.uses_dpsgd and experiment.training.local_steps == 1
         return one_step and not experiment.federation.is_custom
 
+    def trains_head_alone(self, round_number: int) -> bool:
+        """Such a round is noised and charged as any other."""
+        return round_number <= (self.experiment.training.head_rounds or 0)
+
     @property
     def has_statistics(self) -> bool:
         """Without privacy they cost nothing, so a head always gets them."""
-        free = not self.experiment.privacy.is_private and self.experiment.model.tune == "head"
+        free = not self.experiment.privacy.is_private and self.experiment.model.has_head
         return free or self.statistics is not None
 
     @property

@@ -71,10 +71,8 @@ class Outlook:
         if privacy.trust == "local" and clients > 2:
             gain = f"up to {math.sqrt(clients):.1f} times less noise"
             advice.insert(0, f'privacy.trust = "distributed", for {gain}')
-        if experiment.model.tune == "full" or (
-            experiment.model.tune == "lora" and experiment.model.task == "classification"
-        ):
-            smaller = "head" if experiment.model.task == "classification" else "lora"
+        smaller = "head" if experiment.model.task == "classification" else "lora"
+        if experiment.model.tune != smaller:
             advice.insert(0, f'model.tune = "{smaller}", which has fewer weights to noise')
         if privacy.unit == "client":
             advice.append('privacy.unit = "person" or "record", if that is protection enough')
@@ -168,8 +166,7 @@ def outlook_for(experiment: Experiment, rows: int | Sequence[int] | None = None)
         counts = np.ravel(rows).tolist()
         return outlook_of(plan_with_defaults(experiment, _facts_from_counts(experiment, counts)))
     data = load_federation(experiment)
-    facts = Facts.of(data.train_units, data.test_units, data.labels)
-    return outlook_of(plan_with_defaults(experiment, facts), data.notes)
+    return outlook_of(plan_with_defaults(experiment, data.facts), data.notes)
 
 
 def outlook_of(plan: Plan, notes: Sequence[str] = ()) -> Outlook:

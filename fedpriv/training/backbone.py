@@ -15,9 +15,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from fedpriv.data.rows import Rows
 from fedpriv.errors import FedprivError
 from fedpriv.training.attention import PACKED, first_token_attention
-from fedpriv.training.batches import Batch
+from fedpriv.training.batches import Batch, Prepared
 from fedpriv.training.gradients.segments import Indices, Segments
 
 # For each encoder, the part of the base model after which only one vector a row is needed.
@@ -62,6 +63,10 @@ class Backbone:
             # Past this, the longest row would switch the position encoding for its whole batch.
             limit = rope["original_max_position_embeddings"]
         return limit - (self.pad + 1) * (self.kind in _POSITIONS_AFTER_PADDING)
+
+    def readable(self, rows: Rows, shortest: int = 1) -> Prepared:
+        limits = {"vocabulary": self.vocabulary, "longest": self.longest}
+        return Prepared.of_tokens(rows, shortest=shortest, **limits)
 
     def budget(self, extra_floats: int = 0) -> int:
         """Tokens in a microbatch. `extra_floats` are kept for each, besides the layers' own."""
@@ -173,7 +178,7 @@ class Backbone:
         def pool(_: Any, __: Any, output: Any) -> None:
             hidden = output.last_hidden_state.squeeze(0)
             if len(hidden) != len(rows):
-                hidden = pooled(hidden, rows, "mean" if mean else "first")
+                hidden = row_means(hidden, rows) if mean else hidden[rows.tensor(rows.starts)]
             output.last_hidden_state = hidden[:, None]
 
         undo.enter_context(base.get_submodule(ENCODERS[self.kind]).register_forward_hook(pool))
@@ -189,8 +194,5 @@ def _narrowed(layer: nn.Module, call: int, rows: Segments) -> RemovableHandle:
     return layer.register_forward_hook(narrow)
 
 
-def pooled(hidden: Tensor, rows: Segments, pooling: str) -> Tensor:
-    if pooling == "mean":
-        return rows.sum(hidden) / rows.tensor(rows.lengths)[:, None]
-    chosen = {"first": rows.starts, "last": rows.starts + rows.lengths - 1}[pooling]
-    return hidden.index_select(0, rows.tensor(chosen))
+def row_means(hidden: Tensor, rows: Segments) -> Tensor:
+    return rows.sum(hidden) / rows.tensor(rows.lengths)[:, None]

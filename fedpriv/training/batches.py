@@ -1,7 +1,7 @@
 """Rows in the form that a task trains on."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -74,6 +74,16 @@ class Prepared:
 
     def __len__(self) -> int:
         return len(self.lengths)
+
+    def of_classes(self, classes: int) -> Self:
+        """A row whose label is none of them becomes a blank."""
+        known = (self.labels >= 0) & (self.labels < classes)
+        labels = np.where(known, self.labels, NO_LABEL)
+        return replace(self, labels=labels, targets=self.targets * known)
+
+    def rows(self) -> Rows:
+        """Those that a table of tokens holds."""
+        return Rows(self.inputs, np.append(0, np.cumsum(self.lengths)), self.labels, self.units)
 
     @cached_property
     def unit_count(self) -> int:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from fedpriv.data.rows import NO_LABEL, Rows
+from fedpriv.data.rows import Rows
 from fedpriv.errors import FedprivError
 from fedpriv.experiment.settings import Model, Runtime, chosen
 from fedpriv.training.adapters import add_adapters, save_adapters
@@ -44,10 +44,6 @@ class FineTuning(Task):
         if self.backbone.feels_padding():
             self.most_rows = 1
 
-    def _readable(self, rows: Rows, shortest: int = 1) -> Prepared:
-        limits = {"vocabulary": self.backbone.vocabulary, "longest": self.backbone.longest}
-        return Prepared.of_tokens(rows, shortest=shortest, **limits)
-
     def export(self, parameters: Parameters, folder: Path) -> None:
         """A whole model for transformers. With LoRA, `adapter/` also holds the adapter for PEFT."""
         module: Any = copy.deepcopy(self.module).eval()
@@ -63,6 +59,7 @@ class FineTuning(Task):
 
 class Classification(FineTuning):
     auto_class = AutoModelForSequenceClassification
+    classes: int
 
     def __init__(
         self, settings: Model, labels: Sequence[str], *, seed: int, runtime: Runtime | None = None
@@ -86,15 +83,7 @@ class Classification(FineTuning):
             config.pad_token_id = self.backbone.pad = int(np.ravel(end)[0])
 
     def prepare_all(self, tables: Sequence[Rows]) -> list[Prepared]:
-        prepared = []
-        for rows in tables:
-            table = self._readable(rows)
-            known = (rows.labels >= 0) & (rows.labels < (self.classes or 0))
-            if not known.all():
-                labels = np.where(known, rows.labels, NO_LABEL)
-                table = replace(table, labels=labels, targets=table.targets * known)
-            prepared.append(table)
-        return prepared
+        return [self.backbone.readable(rows).of_classes(self.classes) for rows in tables]
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         logits = self.backbone.class_logits(batch).to(batch.tape.dtype)
@@ -126,7 +115,7 @@ class CausalLanguageModel(FineTuning):
         return bool((first - second).abs().max() <= 1e-4 * first.abs().max())
 
     def prepare_all(self, tables: Sequence[Rows]) -> list[Prepared]:
-        prepared = [self._readable(rows, shortest=2) for rows in tables]
+        prepared = [self.backbone.readable(rows, shortest=2) for rows in tables]
         return [replace(table, targets=np.maximum(table.lengths - 1, 0)) for table in prepared]
 
     def forward(self, batch: Batch) -> tuple[Tensor, None]:

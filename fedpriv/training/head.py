@@ -22,6 +22,7 @@ from fedpriv.experiment.settings import Model, Runtime, chosen
 from fedpriv.training.batches import Batch, Prepared
 from fedpriv.training.head_export import SavedHead, load_head, save_head
 from fedpriv.training.head_features import ORDINARY_TEXTS, Features, FrozenModel, unit_length
+from fedpriv.training.pretrained import save_pretrained
 from fedpriv.training.task import Parameters, Task
 
 # The bias is the weight of one more input. At 1, it would take half of every clipped gradient.
@@ -42,10 +43,7 @@ class HeadTask(Task):
 
     classes: int
 
-    def __init__(
-        self, model: Model, labels: Sequence[str], *, seed: int = 0, runtime: Runtime | None = None
-    ) -> None:
-        """Nothing in the head is random, whatever the `seed`."""
+    def __init__(self, model: Model, labels: Sequence[str], runtime: Runtime | None = None) -> None:
         if len(labels) < 2:
             raise FedprivError(f"Classification needs two labels or more, not {list(labels)}.")
         self.labels, self.classes = tuple(labels), len(labels)
@@ -103,11 +101,15 @@ class HeadTask(Task):
         logits = logits + (self.offsets if torch.is_grad_enabled() else self.kept_offsets)
         return functional.cross_entropy(logits, batch.labels, reduction="none"), logits
 
-    def export(self, parameters: Parameters, folder: Path) -> None:
-        """A model for sentence-transformers, whose `encode` gives each class's logit."""
+    def export(self, parameters: Parameters, folder: Path, body: nn.Module | None = None) -> None:
+        """A model for sentence-transformers, whose `encode` gives each class's logit.
+
+        `body` takes the frozen model's place.
+        """
         weight = self.flat(parameters).view(self.classes, -1).cpu().numpy()
         bias = BIAS_INPUT * weight[:, -1] + self.kept_offsets.cpu().numpy()
         centres = self.public_centre, self.centre.cpu().numpy()
+        save_pretrained(body or self.frozen.encoder.model, self.frozen.name, folder)
         save_head(SavedHead(self.labels, centres, weight[:, :-1], bias), self.frozen, Path(folder))
 
     def _toward_names(self) -> Features:

@@ -11,7 +11,6 @@ from safetensors.numpy import load_file, save_file
 
 from fedpriv.errors import FedprivError
 from fedpriv.training.head_features import Features, FrozenModel
-from fedpriv.training.pretrained import save_pretrained
 
 FORMAT = 1
 CENTRES, CLASSIFIER = ("public_centre", "centre"), "classifier"
@@ -27,8 +26,8 @@ class SavedHead:
 
 
 def save_head(head: SavedHead, frozen: FrozenModel, folder: Path) -> None:
+    """Into a folder that holds the model under it already."""
     encoder = frozen.encoder
-    save_pretrained(encoder.model, frozen.name, folder)
     config = json.loads((folder / "config.json").read_bytes())
     config["id2label"] = dict(enumerate(head.labels))
     config["label2id"] = {label: index for index, label in enumerate(head.labels)}

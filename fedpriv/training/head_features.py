@@ -94,7 +94,7 @@ class FrozenModel:
         return self.features([tokenise(self.tokenizer, texts, longest)[0]])[0]
 
     def _computed(self, rows: Rows) -> Features:
-        features = self.encoder.pooled_features(rows, "mean", self.layer_weights)
+        features = self.encoder.pooled_features(rows, self.layer_weights)
         features[~np.isfinite(features).all(axis=1)] = 0
         return features
 

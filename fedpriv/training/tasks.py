@@ -10,8 +10,10 @@ from typing import Any, Literal
 from fedpriv.data.tokenising import load_tokenizer
 from fedpriv.errors import FedprivError
 from fedpriv.experiment.settings import Model, Runtime
+from fedpriv.training.adapted_head import AdaptedHead
 from fedpriv.training.fine_tuning import CausalLanguageModel, Classification
 from fedpriv.training.generation import continuations
+from fedpriv.training.head import HeadTask
 from fedpriv.training.task import Parameters, Task
 
 
@@ -20,9 +22,9 @@ def load_task(
 ) -> Task:
     """The same `seed` gives the same initial parameters in every process."""
     if model.tune == "head":
-        from fedpriv.training.head import HeadTask
-
-        return HeadTask(model, labels, seed=seed, runtime=runtime or Runtime())
+        return HeadTask(model, labels, runtime=runtime)
+    if model.tune == "head+lora":
+        return AdaptedHead(model, labels, seed=seed, runtime=runtime)
     if model.task == "causal-lm":
         return CausalLanguageModel(model, seed=seed, runtime=runtime)
     return Classification(model, labels, seed=seed, runtime=runtime)
@@ -58,8 +60,6 @@ class Exported:
 def load_exported(folder: Path, runtime: Runtime | None = None) -> Exported:
     folder = Path(folder)
     if (folder / "modules.json").is_file():
-        from fedpriv.training.head import HeadTask
-
         head, parameters, names = HeadTask.exported(folder, runtime or Runtime())
         return Exported(folder, head, parameters, tuple(names), "classification")
     try:

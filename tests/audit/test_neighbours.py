@@ -38,6 +38,8 @@ JOBS = {
         "local",
         {"federation__strategy": "flwr.serverapp.strategy:FedMedian"},
     ),
+    "head-then-adapter": ("person", "local", {"tune": "head+lora", **SAMPLED}),
+    "masked-head-then-adapter": ("record", "distributed", {"tune": "head+lora", **EVERY_ROW}),
     "shared-layers": ("record", "local", {"model": "albert", "tune": "full", **EVERY_ROW}),
     "tied-embedding": ("person", "central", {"model": "gpt2", "tune": "full", **SAMPLED}),
     "masked-adaptive": ("person", "distributed", {"tune": "lora", **SAMPLED, **ADAPTIVE}),

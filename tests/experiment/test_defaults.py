@@ -16,7 +16,10 @@ GUARANTEES = [
     ("client", "distributed"),
     ("none", None),
 ]
-WAYS = [("classification", "head"), ("classification", "full"), ("causal-lm", "lora")]
+WAYS = [
+    *(("classification", tune) for tune in ("head", "head+lora", "full")),
+    ("causal-lm", "lora"),
+]
 
 
 def planned(sizes=(1000,) * 10, **settings):
@@ -72,6 +75,48 @@ def test_the_heads_rate_is_the_formula_in_the_manual():
     expected = 0.6 / math.hypot(noise, 1 / 10_000) / (30 * 0.3)
     rate = planned(privacy__epsilon=1.0).experiment.training.learning_rate
     assert rate == pytest.approx(expected, rel=0.01)
+
+
+QUIET = {"privacy.trust": "central", "privacy.epsilon": 8.0}
+
+
+@pytest.mark.parametrize(
+    ("rows", "settings", "tune"),
+    [
+        (3300, QUIET, "head+lora"),
+        (100_000, {}, "head+lora"),
+        (3300, {}, "head"),
+        (1000, QUIET, "head"),
+        (3300, QUIET | {"training.sample_rate": 1.0}, "head"),
+        (3300, QUIET | {"federation.rounds": 100}, "head"),
+        (3300, QUIET | {"model.lora_rank": 4}, "lora"),
+        (100_000, {"privacy.unit": "none"}, "head"),
+    ],
+    ids=str,
+)
+def test_an_adapter_joins_the_head_where_noise_is_slight_and_the_rest_is_left_open(
+    rows, settings, tune
+):
+    assert planned((rows,) * 10, **settings).experiment.model.tune == tune
+
+
+@pytest.mark.parametrize(
+    ("settings", "head_rounds", "rounds"),
+    [
+        ({}, 40, 60),
+        ({"federation.rounds": 30}, 20, 30),
+        ({"training.head_rounds": 0}, 0, 20),
+        ({"federation.strategy": "flwr.serverapp.strategy:FedMedian"}, None, 60),
+    ],
+    ids=str,
+)
+def test_the_adapters_rounds_make_three_passes_however_many_the_head_has_alone(
+    settings, head_rounds, rounds
+):
+    plan = planned(model__tune="head+lora", **settings)
+    training = plan.experiment.training
+    assert (training.head_rounds, plan.rounds) == (head_rounds, rounds)
+    assert training.sample_rate * (rounds - (head_rounds or 0)) == pytest.approx(3)
 
 
 def test_the_users_settings_stand_and_their_rate_gets_no_momentum():

@@ -188,6 +188,20 @@ def test_a_study_resumes_to_the_same_result(run, monkeypatch, tmp_path, saves):
     assert np.array_equal(weights(resumed), weights(whole))
 
 
+@pytest.mark.parametrize("trust", ["local", "distributed", "central"])
+def test_the_adapter_rests_in_the_heads_rounds_and_then_trains(run, monkeypatch, tmp_path, trust):
+    job = {"model.tune": "head+lora", "federation.rounds": 4, "privacy.trust": trust}
+    interrupted(run, monkeypatch, job, tmp_path / "cut", saves=4)
+    state = load_checkpoint(tmp_path / "cut")
+    assert state.round == state.experiment.training.head_rounds == 2
+    head, adapter = state.arrays.values()
+    assert not adapter.any()
+    assert state.strategy["training.velocity"][: head.size].all()
+    resumed = fedpriv.resume(tmp_path / "cut", quiet=True)
+    assert weights(resumed).all()
+    assert np.array_equal(weights(resumed), weights(run(job)))
+
+
 def test_noised_scores_are_not_drawn_again_on_resume(run, monkeypatch, tmp_path):
     with monkeypatch.context() as patch, pytest.raises(TypeError):
         patch.setattr("fedpriv.flower.server.finish", None)

@@ -173,15 +173,13 @@ def test_pooled_features_are_those_of_the_stock_model(tmp_path, architecture, we
     encoder = Encoder(str(save_tiny(tmp_path, architecture)))
     stock = transformers.AutoModel.from_pretrained(tmp_path)
     texts = [[5, 6, 7, 8, 9, 10, 11], [], [9], [4, 4, 5]]
-    expected = {pooling: np.zeros((4, 16)) for pooling in ("mean", "first", "last")}
+    expected = np.zeros((4, 16))
     for i in (0, 2, 3):
         with torch.no_grad():
             output = stock(input_ids=torch.tensor([texts[i]]), output_hidden_states=True)
         hidden = (0.3 * output.hidden_states[-2] + 0.7 * output[0] if weights else output[0])[0]
-        for pooling, vector in zip(expected, (hidden.mean(0), hidden[0], hidden[-1]), strict=True):
-            expected[pooling][i] = vector
-    for pooling, features in expected.items():
-        assert_close(encoder.pooled_features(Rows.of(texts), pooling, weights), features, 1e-5)
+        expected[i] = hidden.mean(0)
+    assert_close(encoder.pooled_features(Rows.of(texts), weights), expected, 1e-5)
 
 
 def test_prompts_in_a_batch_are_continued_as_each_would_be_alone(tmp_path):
