@@ -144,10 +144,12 @@ def _run(
     if not (patience >= 5 and (wait is None or wait >= 0)):
         raise FedprivError("--patience must be at least 5 seconds, and --wait not negative.")
     coordinator = _opened(folder)
-    from fedpriv.deployment.running import run_across_sites
     from fedpriv.runs.progress import Progress
 
     with Progress() as progress:
+        progress.status("Starting the server")
+        from fedpriv.deployment.running import run_across_sites
+
         result = run_across_sites(
             coordinator, experiment, out, progress, wait=wait, patience=patience, **options
         )

@@ -92,6 +92,7 @@ def init(
             name=ledger or name, folder=ledger_folder and os.path.abspath(ledger_folder)
         ),
     }
+    print(f"Checking {data}", file=sys.stderr)
     try:
         site = Site.create(folder, values)
     except FedprivError as error:
@@ -106,6 +107,7 @@ def init(
 def check(folder: Folder) -> None:
     """Check the rows, the policy, the ledger and the models. It fetches models that are missing."""
     site = _opened(folder)
+    print(f"Checking {site.data_path}", file=sys.stderr)
     _describe(site)
     from fedpriv.experiment.model_size import find_config
 
@@ -194,7 +196,7 @@ def _opened(folder: Path) -> "Site":
 def _describe(site: "Site") -> None:
     from fedpriv.deployment.record import policy_lines
 
-    corpus = site.read_export(strict=True).corpus
+    corpus = site.checked_rows
     print(f"Site:      {site.name}, fingerprint {site.application().fingerprint}")
     print(f"Rows:      {len(corpus.texts):,} in {site.data_path}")
     notes = (f"Note: {note}".replace("privacy.unit", "policy.unit") for note in corpus.notes)

@@ -15,6 +15,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from fedpriv.deployment.certificates import fingerprint
 from fedpriv.deployment.ledger import NAME_PATTERN
 from fedpriv.errors import FedprivError
+from fedpriv.experiment.validation import similar_path
 from fedpriv.runs.folder import write_whole
 
 SiteName = Annotated[str, Field(pattern=NAME_PATTERN)]
@@ -37,7 +38,10 @@ class Document(BaseModel):
             if path.stat().st_size > _LARGEST_FILE:
                 raise FedprivError(f"{path} is over 1 MiB, so it is not {kind}.")
             return cls.model_validate_json(path.read_text(encoding="utf-8-sig"))
-        except (OSError, UnicodeError, UnsupportedAlgorithm, x509.InvalidVersion) as error:
+        except OSError as error:
+            reason = f"{error.strerror}.{similar_path(path)}"
+            raise FedprivError(f"Cannot read {path}: {reason}") from None
+        except (UnicodeError, UnsupportedAlgorithm, x509.InvalidVersion) as error:
             raise FedprivError(f"Cannot read {path}: {error}") from None
         except ValidationError as error:
             raise FedprivError(f"{path} is not {kind}: {faults(error)}") from None

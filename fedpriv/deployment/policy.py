@@ -125,7 +125,7 @@ class Policy(Section):
 
 class LedgerSettings(Section):
     name: SiteName
-    """The budget belongs to this name. Keep it for every export about the same people."""
+    """a short name, which owns the budget. Keep it for every export about the same people."""
     folder: Name = "ledgers"
     """Sites that name the same folder and name share one budget."""
 

@@ -7,6 +7,7 @@ import re
 import textwrap
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -80,17 +81,20 @@ class Site:
         with new_folder(folder):
             (folder / SETTINGS_FILE).write_text(_commented(settings), "utf-8")
             site = cls(folder)
-            site.read_export(strict=True)
+            _ = site.checked_rows
             save_key(new_key(), folder / _NODE_KEY)
             save_key(X25519PrivateKey.generate(), folder / _MASK_KEY)
             Ledger.create(site.ledger.path.parent, site.ledger.name)
             site.application().write(site.application_path)
         return site
 
+    @cached_property
+    def checked_rows(self) -> Corpus:
+        """For the operator, who is told of the first faulty row."""
+        return self._rows(strict=True)
+
     def read_export(self, *, strict: bool) -> Export:
-        data = self.settings.data
-        task = "causal-lm" if data.labels is None else "classification"
-        corpus = read_site(data, self.data_path, task, strict=strict)
+        corpus = self._rows(strict=strict)
         rows = [corpus.classes, corpus.texts, corpus.labels.tolist(), corpus.persons.tolist()]
         return Export(corpus, hashlib.sha256(json.dumps(rows).encode()).hexdigest())
 
@@ -159,6 +163,11 @@ class Site:
             with suppress(ValueError):  # A power cut can leave a line unfinished.
                 events.append(Event.model_validate_json(line))
         return events
+
+    def _rows(self, *, strict: bool) -> Corpus:
+        data = self.settings.data
+        task = "causal-lm" if data.labels is None else "classification"
+        return read_site(data, self.data_path, task, strict=strict)
 
     def _private(self, name: str) -> Path:
         path = self.folder / name

@@ -149,7 +149,7 @@ def test_a_faulty_policy_is_an_error_and_a_new_name_is_no_new_budget(
         ("server run server demo --site c", "No site is named c"),
         ("server run server demo --patience nan", "--patience"),
         ("server run server demo --set data.labels=['x','y'] --wait 0", "a, b did not connect"),
-        ("server resume server a", "no run began"),
+        ("server resume server a", "No run began"),
     ],
 )
 def test_a_mistake_gets_a_message_that_names_it(admitted, command, message):
