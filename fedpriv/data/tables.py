@@ -174,9 +174,9 @@ def _whole(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-def _decoded(path: Path, encoding: str, faults: Faults) -> str:
+def _decoded(path: Path, encoding: str, faults: Faults, errors: str = "strict") -> str:
     try:
-        return path.read_text(encoding).removeprefix("\ufeff")
+        return path.read_text(encoding, errors).removeprefix("\ufeff")
     except LookupError:
         raise FedprivError(f"`encoding`: {encoding!r} is not the name of an encoding.") from None
     except UnicodeError as error:
@@ -187,7 +187,7 @@ def _decoded(path: Path, encoding: str, faults: Faults) -> str:
             '"CSV UTF-8"), or set `encoding` to the one it has, such as "cp1252" or "utf-16".',
             faults,
         )
-        return path.read_text(encoding, "replace").removeprefix("\ufeff")
+        return _decoded(path, encoding, None, "replace")
 
 
 def _from_lines(

@@ -160,6 +160,8 @@ class Guard:
             and len(set(names)) == len(names) == job.facts.clients <= MOST_SITES
         ):
             raise Refusal("members", "The job must name this site, and each client once.")
+        if job.experiment.training.learning_rate is None:
+            raise Refusal("request", "The job has no training.learning_rate.")
         _text(content, "request")
         try:
             return read_instruction(content)

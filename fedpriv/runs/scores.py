@@ -103,7 +103,7 @@ def scores_from(
     total_variance = noise_std**2 / sum(precisions)
     if noise_std:
         total = max(min(total, units or math.inf), 1.0)
-    if not total > 0:
+    if not total > 0.5:
         return Scores({})
 
     scores = Scores({})

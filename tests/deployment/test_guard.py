@@ -128,6 +128,15 @@ def test_code_that_the_server_sends_or_names_is_not_run(server, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_a_job_that_leaves_its_learning_rate_open_is_refused_before_it_is_charged(server):
+    job, before = server.job(), server.spent()
+    job = job.model_copy(
+        update={"experiment": load_experiment(job.experiment, {"training.learning_rate": None})}
+    )
+    assert server.ask(job).error.reason == "request"
+    assert server.spent() == before
+
+
 def test_a_site_counts_its_own_units(server):
     assert (
         server.ask(server.job(facts=Facts.of([10**6] * 4, [12] * 4, LABELS))).error.reason
@@ -296,12 +305,15 @@ def rounding_amplifier(task, rows):
 
 
 @pytest.mark.parametrize("clip_norm", [1.0, 1e-9])
-@pytest.mark.parametrize("tune", ["head", "lora"])
+@pytest.mark.parametrize("tune", ["head", "head+lora", "lora"])
 def test_weights_that_blow_rounding_up_let_no_row_move_the_others(tmp_path, model, tune, clip_norm):
     server, guard, _ = guarded(tmp_path, model)
     lora = {"model.lora_rank": 8, "model.lora_freeze_a": False, "model.dropout": False}
     job = server.job({"model.tune": tune} | (lora if tune == "lora" else {}))
     task = guard._workshop._task(read_instruction(server.content(job)).plan)
+    if tune == "head+lora":
+        assert task.most_rows == 1
+        task = task.head
     rows = random_rows(12, longest=100)
     arrays = rounding_amplifier(task, rows)
 

@@ -4,6 +4,7 @@ import functools
 import json
 
 import numpy as np
+import pytest
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 
 from fedpriv.experiment.facts import Facts
@@ -90,3 +91,8 @@ def test_no_introduction_breaks_the_plan():
         assert (plan_with_defaults(experiment(*luck.choice(GUARANTEES)), facts).epsilon or 0) <= 3
 
     fuzz(read, 100)
+
+
+@pytest.mark.parametrize("count", [1e-300, 1e-12])
+def test_a_forged_count_of_next_to_no_rows_gives_no_scores(count):
+    assert not scores_from(np.full(SIZE, count), LABELS, "classification").metrics

@@ -13,6 +13,7 @@ from fedpriv.experiment.settings import Experiment
 from fedpriv.experiment.validation import dotted_keys
 from fedpriv.flower.internals import act_as_server, to_bytes
 from fedpriv.training import loop
+from fedpriv.training.tasks import load_task
 from tests.deployment.processes import Deployment
 from tests.deployment.test_guard import MASKED, ROWS, Server
 from tests.fuzz.cases import NUMBERS, fuzz, mangled, mutated, odd, over_the_wire
@@ -24,6 +25,7 @@ KEYS = {
     "request": ["stage", "attempt", "clip_norm", "statistics.noise_std", "statistics.mean"],
 }
 JOBS = [
+    {"model.tune": "head+lora"},
     {},
     MASKED,
     {"privacy.trust": "central"},
@@ -32,11 +34,17 @@ JOBS = [
 REFUSALS = {to_bytes(Error(messages.REFUSED, rule)) for rule in RULES}
 
 
+def first_arrays(job, folder):
+    model = job.experiment.model.model_copy(update={"name": folder})
+    return load_task(model, job.facts.labels, seed=0).initial_parameters()
+
+
 def request(server, jobs, digest, luck):
-    job = luck.choice(jobs).model_copy(update={"run": luck.randbytes(16).hex()})
+    job, arrays = luck.choice(jobs)
+    job = job.model_copy(update={"run": luck.randbytes(16).hex()})
     kind = luck.choice([messages.OPEN, messages.OFFER, messages.FINAL, *["train"] * 4])
     stage, attempt = luck.choice([("statistics", 1), ("train", 1), ("scores", 8)])
-    content = server.content(job, stage=stage, attempt=attempt, members=[0, 1, 2])
+    content = server.content(job, arrays, stage=stage, attempt=attempt, members=[0, 1, 2])
     if kind == messages.OPEN:
         content = messages.opening(job.experiment)
     elif kind == messages.OFFER:
@@ -52,9 +60,10 @@ def request(server, jobs, digest, luck):
     if choice < 0.8:
         record[key] = json.dumps(mutated(json.loads(record[key]), luck, KEYS[key]))
     elif choice < 0.9 and "arrays" in content:
-        array = Array(server.arrays["weight"] + float(luck.choice(NUMBERS[:-3])))
+        name, values = next(iter(arrays.items()))
+        array = Array(values + float(luck.choice(NUMBERS[:-3])))
         array.data = mangled(array.data, luck) if luck.random() < 0.5 else array.data
-        content["arrays"]["weight"] = array
+        content["arrays"][name] = array
     else:
         content = over_the_wire(content, luck)
     return content, kind
@@ -71,7 +80,8 @@ def test_a_request_is_answered_within_the_policy_or_gets_a_plain_no(
     }
     deployment = Deployment(tmp_path, tiny_bert, ROWS, **policy)
     site, server = deployment.sites["a"], Server(deployment)
-    guard, jobs, digest = Guard(site), [server.job(job) for job in JOBS], weights_digest(tiny_bert)
+    guard, digest = Guard(site), weights_digest(tiny_bert)
+    jobs = [(job, first_arrays(job, tiny_bert)) for job in map(server.job, JOBS)]
     server.send = lambda content, kind="train": guard.answer(Message(content, 2, kind))
 
     failures, empty_ledger, steps = [], site.ledger.path.read_bytes(), loop._step_count
