@@ -17,16 +17,14 @@ from fedpriv.flower.recording import finish, history_entry, refuse_untrained
 from fedpriv.privacy.plan import Plan
 from fedpriv.runs.folder import EXPERIMENT_FILE, MODEL_FOLDER, claimed, create_folder, write_whole
 from fedpriv.runs.progress import Progress
-from fedpriv.runs.result import Result
+from fedpriv.runs.result import PARAMETERS_FILE, Result
 from fedpriv.simulations.grid import SimulatedGrid
 from fedpriv.simulations.hosts import FIRST_NODE, OwnCodeHost
 from fedpriv.simulations.simulator import Simulator
-from fedpriv.strategies.coordinator import Coordinator
+from fedpriv.strategies.dispatcher import Dispatcher
 from fedpriv.strategies.fedavg import FedAvg
 from fedpriv.strategies.layout import Arrays, to_arrays, to_record
 from fedpriv.strategies.rounds import run_rounds
-
-PARAMETERS_FILE = "parameters.safetensors"
 
 InitialParameters = Sequence[NDArray[Any]] | Mapping[str, NDArray[Any]] | ArrayRecord
 EvaluateFn = Callable[[int, list[NDArray[Any]]], Mapping[str, float]]
@@ -49,13 +47,13 @@ def simulate_own_code(
     workers = simulator.workers(plan.experiment.runtime, plan.clients_per_round, show_output=True)
     host = OwnCodeHost(client_fn, clients, plan.experiment)
     grid = SimulatedGrid(workers, host, [1.0] * clients)
-    coordinator = Coordinator(plan, grid.nodes, timeout=None)
+    dispatcher = Dispatcher(plan, grid.nodes, timeout=None)
     if isinstance(strategy, FedAvg) and strategy.streams:
-        strategy.begin(coordinator)
+        strategy.begin(dispatcher)
     history, metrics = [], {}
     numbers, configs = range(1, plan.rounds + 1), (ConfigRecord({**config}) for _ in range(2))
-    for done in run_rounds(strategy, grid, arrays, numbers, coordinator, *configs):
-        arrays, entry = done.arrays, history_entry(done, coordinator, progress)
+    for done in run_rounds(strategy, grid, arrays, numbers, dispatcher, *configs):
+        arrays, entry = done.arrays, history_entry(done, dispatcher, progress)
         scores: dict[str, Any] = dict(done.evaluate_metrics or {})
         if evaluate_fn is not None:
             own = evaluate_fn(done.number, arrays.to_numpy_ndarrays())

@@ -5,7 +5,7 @@ from typing import Literal
 from fedpriv.errors import FedprivError
 from fedpriv.experiment.files import DP_FEDAVG
 from fedpriv.privacy.plan import Plan
-from fedpriv.strategies.coordinator import Coordinator
+from fedpriv.strategies.dispatcher import Dispatcher
 from fedpriv.strategies.fedavg import FedAvg
 from fedpriv.strategies.layout import Arrays
 
@@ -50,17 +50,17 @@ class DPFedAvg(FedAvg):
             }
         )
 
-    def begin(self, coordinator: Coordinator, state: Arrays | None = None) -> None:
+    def begin(self, dispatcher: Dispatcher, state: Arrays | None = None) -> None:
         if not self.streams:
             raise FedprivError(
                 f"{type(self).__name__} overrides how DPFedAvg draws clients or reads their "
                 "updates, which come without noise, so no ε could be claimed for it."
             )
-        super().begin(coordinator, state)
+        super().begin(dispatcher, state)
 
     @property
     def plan(self) -> Plan:
         """The plan of the last `start()`; its `epsilon` is what that run spends."""
-        if self.coordinator is None:
+        if self.dispatcher is None:
             raise FedprivError("The plan is made when the strategy starts.")
-        return self.coordinator.plan
+        return self.dispatcher.plan

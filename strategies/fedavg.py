@@ -16,7 +16,7 @@ from fedpriv.experiment.files import experiment_from
 from fedpriv.privacy.aggregation import CLIP_NORM, Released
 from fedpriv.privacy.plan import Plan, make_plan
 from fedpriv.strategies.collecting import reported_metrics
-from fedpriv.strategies.coordinator import Attempt, Coordinator
+from fedpriv.strategies.dispatcher import Attempt, Dispatcher
 from fedpriv.strategies.layout import Arrays, Layout, to_record
 from fedpriv.strategies.protocol import ARRAYS, CONFIG, PROXIMAL_MU, ROUND, WEIGHT
 from fedpriv.strategies.rounds import Aggregate, run_rounds
@@ -52,12 +52,12 @@ class FedAvg(Strategy):
         self.settings: dict[str, Any] = {}
         """The same strategy as an experiment's settings."""
         self.min_clients = max(min_clients, clients_per_round or 1)
-        self.coordinator: Coordinator | None = None
+        self.dispatcher: Dispatcher | None = None
         self._set({"federation.clients_per_round": clients_per_round})
 
-    def begin(self, coordinator: Coordinator, state: Arrays | None = None) -> None:
+    def begin(self, dispatcher: Dispatcher, state: Arrays | None = None) -> None:
         """Follow a plan, from its start or from a saved `state()`."""
-        self.coordinator, self._step = coordinator, ServerStep(coordinator.plan)
+        self.dispatcher, self._step = dispatcher, ServerStep(dispatcher.plan)
         self._step.restore(state or {})
 
     def state(self) -> Arrays:
@@ -79,7 +79,7 @@ class FedAvg(Strategy):
         evaluate_config: ConfigRecord | None = None,
         evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
     ) -> Result:
-        coordinator = self._begin_alone(grid, num_rounds, timeout)
+        dispatcher = self._begin_alone(grid, num_rounds, timeout)
         self.summary()
         result = Result(arrays=initial_arrays)
 
@@ -90,7 +90,7 @@ class FedAvg(Strategy):
         evaluate = evaluate_fn or (lambda *_: None)
         keep(result.evaluate_metrics_serverapp, 0, evaluate(0, initial_arrays))
         numbers, configs = range(1, num_rounds + 1), (train_config, evaluate_config)
-        for done in run_rounds(self, grid, initial_arrays, numbers, coordinator, *configs):
+        for done in run_rounds(self, grid, initial_arrays, numbers, dispatcher, *configs):
             result.arrays = done.arrays
             keep(result.train_metrics_clientapp, done.number, done.train_metrics)
             keep(result.evaluate_metrics_clientapp, done.number, done.evaluate_metrics)
@@ -100,31 +100,31 @@ class FedAvg(Strategy):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        coordinator = self.coordinator or self._begin_alone(grid, None, 3600)
-        plan = coordinator.plan
-        if coordinator.job is None and not plan.experiment.privacy.is_private:
-            coordinator.nodes = sorted(grid.get_node_ids())
+        dispatcher = self.dispatcher or self._begin_alone(grid, None, 3600)
+        plan = dispatcher.plan
+        if dispatcher.job is None and not plan.experiment.privacy.is_private:
+            dispatcher.nodes = sorted(grid.get_node_ids())
         config = ConfigRecord({**config, ROUND: server_round})
         if (mu := plan.experiment.federation.proximal_mu) is not None:
             config[PROXIMAL_MU] = mu
-        attempt = coordinator.attempt(grid, "train", server_round, arrays, config=config)
-        self._pending: tuple[Coordinator, Attempt, ArrayRecord] = coordinator, attempt, arrays
+        attempt = dispatcher.attempt(grid, "train", server_round, arrays, config=config)
+        self._pending: tuple[Dispatcher, Attempt, ArrayRecord] = dispatcher, attempt, arrays
         return attempt.messages
 
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregate:
-        coordinator, attempt, _ = self._pending
-        return self._conclude(coordinator.release(attempt, attempt.collector.collect(replies)))
+        dispatcher, attempt, _ = self._pending
+        return self._conclude(dispatcher.release(attempt, attempt.collector.collect(replies)))
 
     def stream_train(self, grid: Grid) -> Aggregate:
-        coordinator, attempt, _ = self._pending
-        return self._conclude(coordinator.run(grid, attempt))
+        dispatcher, attempt, _ = self._pending
+        return self._conclude(dispatcher.run(grid, attempt))
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        coordinator = self.coordinator
+        dispatcher = self.dispatcher
         # An experiment has its own scoring, and an exact score would void a private run's ε.
-        if coordinator and (coordinator.job or coordinator.plan.experiment.privacy.is_private):
+        if dispatcher and (dispatcher.job or dispatcher.plan.experiment.privacy.is_private):
             return []
         content = RecordDict(
             {ARRAYS: arrays, CONFIG: ConfigRecord({**config, ROUND: server_round})}
@@ -151,7 +151,7 @@ class FedAvg(Strategy):
         self.settings |= {key: value for key, value in settings.items() if value is not None}
         experiment_from({"data.source": OWN_CODE, "privacy.unit": "none"} | self.settings)
 
-    def _begin_alone(self, grid: Grid, rounds: int | None, timeout: float) -> Coordinator:
+    def _begin_alone(self, grid: Grid, rounds: int | None, timeout: float) -> Dispatcher:
         """In a plain Flower app the strategy makes the plan, from the nodes that it finds."""
         if rounds is None and self.settings.get("privacy.unit"):
             raise FedprivError("The budget depends on the rounds, so call the strategy's start().")
@@ -159,21 +159,21 @@ class FedAvg(Strategy):
         if len(nodes) < self.min_clients:
             raise FedprivError(f"Only {len(nodes)} of {self.min_clients} clients have connected.")
         plan = own_code_plan(self.settings, len(nodes), rounds or 1)
-        coordinator = Coordinator(plan, nodes, timeout=timeout)
-        self.begin(coordinator)
-        return coordinator
+        dispatcher = Dispatcher(plan, nodes, timeout=timeout)
+        self.begin(dispatcher)
+        return dispatcher
 
     def _conclude(self, released: Released | None) -> Aggregate:
-        coordinator, attempt, arrays = self._pending
+        dispatcher, attempt, arrays = self._pending
         # A second release of one attempt would not be charged.
         del self._pending
         metrics = MetricRecord()
-        if (epsilon := coordinator.plan.epsilon_after(attempt.number)) is not None:
-            metrics.update({"epsilon": epsilon, CLIP_NORM: coordinator.clip_norm or 0.0})
+        if (epsilon := dispatcher.plan.epsilon_after(attempt.number)) is not None:
+            metrics.update({"epsilon": epsilon, CLIP_NORM: dispatcher.clip_norm or 0.0})
         if released is None:
             return None, metrics
         layout = Layout.of(arrays)
-        if coordinator.plan.trains_head_alone(attempt.number):
+        if dispatcher.plan.trains_head_alone(attempt.number):
             # The head comes first. The rest is noise alone, which the adapter can do without.
             released.mean[next(iter(layout.floats.values())).size :] = 0
         model = self._step.apply(layout.flatten(layout.model), released, attempt.number)

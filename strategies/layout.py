@@ -1,7 +1,7 @@
 """Named arrays as one flat vector, and back."""
 
 import io
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -16,6 +16,16 @@ Arrays = dict[str, NDArray[Any]]
 
 def to_arrays(record: ArrayRecord) -> Arrays:
     return {name: _decoded(name, array) for name, array in record.items()}
+
+
+def named_as(names: Collection[str], record: ArrayRecord) -> Arrays:
+    """By name, or else by position: some of Flower's strategies number the arrays anew."""
+    arrays = to_arrays(record)
+    if len(arrays) != len(names):
+        raise FedprivError(f"The model has {len(names)} trainable arrays, not {len(arrays)}.")
+    if arrays.keys() == set(names):
+        return {name: arrays[name] for name in names}
+    return dict(zip(names, arrays.values(), strict=True))
 
 
 def to_record(arrays: Mapping[str, NDArray[Any]]) -> ArrayRecord:

@@ -18,10 +18,10 @@ from fedpriv.simulations.hosts import FIRST_NODE, Host, States
 from fedpriv.simulations.workers import InProcess
 from fedpriv.strategies.choosing import strategy_for
 from fedpriv.strategies.collecting import Collected, Collector
-from fedpriv.strategies.coordinator import Coordinator
+from fedpriv.strategies.dispatcher import Dispatcher
 from fedpriv.strategies.fedavg import FedAvg
-from fedpriv.strategies.layout import to_arrays, to_record
-from fedpriv.strategies.protocol import ARRAYS, Job, Statistics
+from fedpriv.strategies.layout import named_as, to_arrays, to_record
+from fedpriv.strategies.protocol import ARRAYS, Job
 from fedpriv.strategies.rounds import run_rounds
 from fedpriv.training.task import Parameters, Task, flatten
 
@@ -63,23 +63,20 @@ def watch_training(
     host = kind(experiment, plan.facts.labels, rows, train, no_test_rows, task=task)
     grid = SimulatedGrid(InProcess(), host, [1.0] * len(train))
     job = Job(run=secrets.token_hex(16), experiment=without_paths(experiment), facts=plan.facts)
-    coordinator = Coordinator(plan, grid.nodes, job)
+    dispatcher = Dispatcher(plan, grid.nodes, job)
     strategy = strategy_for(experiment.federation)
     if not experiment.federation.is_custom:
-        cast(FedAvg, strategy).begin(coordinator)
+        cast(FedAvg, strategy).begin(dispatcher)
     before = task.initial_parameters()
     if plan.has_statistics:
         size = cast(Summarising, task).statistics_size
-        attempt = coordinator.attempt(grid, "statistics", 1, to_record(before), size=size)
-        if released := coordinator.run(grid, attempt):
-            mean, noise_std = released.mean.tolist(), released.variance**0.5
-            coordinator.statistics = Statistics(mean=mean, noise_std=noise_std)
+        dispatcher.gather_statistics(grid, to_record(before), size)
 
     heard = host.heard if isinstance(host, _OverheardHost) else {}
     heard.clear()
     rounds = range(1, plan.rounds + 1)
-    for done in run_rounds(strategy, grid, to_record(before), rounds, coordinator):
-        after = dict(zip(before, to_arrays(done.arrays).values(), strict=True))
+    for done in run_rounds(strategy, grid, to_record(before), rounds, dispatcher):
+        after = named_as(before, done.arrays)
         gradients = {} if local else {EVERYBODY: flatten(before) - flatten(after)}
         for client, sent in heard.items():
             mean_gradient = sent if plan.sends_gradients else flatten(before) - sent

@@ -20,7 +20,7 @@ from starlette.middleware import Middleware
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from fedpriv.deployment.grid import FleetGrid, Site
+from fedpriv.deployment.grid import FleetGrid, Seat
 from fedpriv.errors import FedprivError
 from fedpriv.flower.internals import ACTIVATE, HEARTBEAT, PULL, PUSH, SuperLink
 
@@ -72,7 +72,7 @@ class _Desk:
         grid.wake = wake
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        site: Site = scope["site"]
+        site: Seat = scope["site"]
         self._grid.hear(site, anew=scope["path"] == ACTIVATE)
         if scope["path"] == PUSH:
             return await self._take_reply(site, scope, receive, send)
@@ -83,14 +83,14 @@ class _Desk:
             self._grid.offer(site)
         return await self._app(scope, receive, send)
 
-    async def _hold(self, site: Site) -> None:
+    async def _hold(self, site: Seat) -> None:
         bell = self._bells[site.node]
         bell.clear()
         if not (site.asked or self._grid.closed):
             with suppress(TimeoutError):
                 await asyncio.wait_for(bell.wait(), _HOLD_SECONDS)
 
-    async def _take_reply(self, site: Site, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _take_reply(self, site: Seat, scope: Scope, receive: Receive, send: Send) -> None:
         answered = SuperLink.answered_id(scope, site.node)
         if answered is None or answered != self._grid.open_id(site):
             await _refusal(409)(scope, receive, send)

@@ -18,7 +18,9 @@ _ROSTER_SECONDS = 0.5
 
 
 @dataclass
-class Site:
+class Seat:
+    """What the coordinator knows of one site."""
+
     name: str
     key: bytes
     node: int
@@ -43,17 +45,17 @@ class FleetGrid(BaseGrid):
         self._admitted = admitted
         self._patience = patience
         self._read_at = -math.inf
-        self._sites: dict[bytes, Site] = {}
+        self._sites: dict[bytes, Seat] = {}
         self._replies: dict[str, Message] = {}
         self._changed = threading.Condition()
 
-    def sites(self) -> list[Site]:
+    def sites(self) -> list[Seat]:
         with self._changed:
             if time.monotonic() - self._read_at > _ROSTER_SECONDS:
                 self._follow_roster()
             return sorted(self._sites.values(), key=lambda site: site.name)
 
-    def is_online(self, site: Site) -> bool:
+    def is_online(self, site: Seat) -> bool:
         return time.monotonic() - site.heard_at < self._patience
 
     def get_node_ids(self) -> list[int]:
@@ -84,12 +86,12 @@ class FleetGrid(BaseGrid):
             self._changed.wait_for(lambda: self._replies.keys() & wanted, timeout=0.25)
             return [self._replies.pop(id_) for id_ in wanted if id_ in self._replies]
 
-    def worded(self, site: Site, error: Error) -> Error:
+    def worded(self, site: Seat, error: Error) -> Error:
         return error
 
     # The gate calls the rest, mostly from its own thread.
 
-    def site_with(self, key: bytes) -> Site | None:
+    def site_with(self, key: bytes) -> Seat | None:
         return next((site for site in self.sites() if site.key == key), None)
 
     def close(self) -> None:
@@ -100,13 +102,13 @@ class FleetGrid(BaseGrid):
                 self.wake(site.node)
             self.wake = lambda node: None
 
-    def hear(self, site: Site, *, anew: bool) -> None:
+    def hear(self, site: Seat, *, anew: bool) -> None:
         site.heard_at = time.monotonic()
         if anew:
             site.benched = False
             self.superlink.deactivate(site.node)
 
-    def offer(self, site: Site) -> None:
+    def offer(self, site: Seat) -> None:
         """A site pulls only when idle, so it has lost any instruction that it has not answered."""
         with self._changed:
             if site.deliveries >= _MOST_DELIVERIES:
@@ -115,20 +117,20 @@ class FleetGrid(BaseGrid):
                 site.deliveries += 1
                 self.superlink.offer(site.asked[0])
 
-    def open_id(self, site: Site) -> str | None:
+    def open_id(self, site: Seat) -> str | None:
         with self._changed:
             return site.asked[0].metadata.message_id if site.asked else None
 
-    def reply_limit(self, site: Site) -> int:
+    def reply_limit(self, site: Seat) -> int:
         """The most bytes that a reply may have. Masked values take twice a float32's."""
         with self._changed:
             records = site.asked[0].content.array_records.values() if site.asked else ()
             return _REPLY_ALLOWANCE + 2 * sum(record.count_bytes() for record in records)
 
-    def give_up(self, site: Site, why: str) -> None:
+    def give_up(self, site: Seat, why: str) -> None:
         self.settle(site, self.open_id(site), why)
 
-    def settle(self, site: Site, instruction_id: str | None, otherwise: str) -> None:
+    def settle(self, site: Seat, instruction_id: str | None, otherwise: str) -> None:
         """Closes the site's open instruction with the reply that the SuperLink holds, if any."""
         with self._changed:
             if instruction_id is None or instruction_id != self.open_id(site):
@@ -155,4 +157,4 @@ class FleetGrid(BaseGrid):
             self.superlink.unregister(site.node)
             self.wake(site.node)  # so that its next call comes, and is turned away, now
         for key in admitted.keys() - self._sites.keys():
-            self._sites[key] = Site(admitted[key], key, self.superlink.register(key))
+            self._sites[key] = Seat(admitted[key], key, self.superlink.register(key))

@@ -11,7 +11,7 @@ from fedpriv.data.federation import load_public_test
 from fedpriv.deployment import messages
 from fedpriv.deployment.coordinator import Coordinator
 from fedpriv.deployment.gate import listening
-from fedpriv.deployment.grid import FleetGrid, Site
+from fedpriv.deployment.grid import FleetGrid, Seat
 from fedpriv.deployment.messages import LOST, REFUSED
 from fedpriv.deployment.policy import RULES
 from fedpriv.errors import FedprivError
@@ -48,7 +48,7 @@ class RunGrid(FleetGrid):
     def get_node_ids(self) -> list[int]:
         return [site.node for site in self.sites() if self.is_online(site) and not site.benched]
 
-    def worded(self, site: Site, error: Error) -> Error:
+    def worded(self, site: Seat, error: Error) -> Error:
         rule = error.reason if error.code == REFUSED else None
         # An attempt that was answered before a crash says nothing about the next one.
         site.benched = rule != "attempt"

@@ -9,7 +9,6 @@ import numpy as np
 from flwr.app import Message, RecordDict
 
 from fedpriv.clients.pool import ClientPool, rehearse
-from fedpriv.clients.summaries import Summarising
 from fedpriv.data.federation import FederatedData, split_site
 from fedpriv.data.rows import Rows
 from fedpriv.data.tokenising import stand_in_rows
@@ -18,15 +17,15 @@ from fedpriv.deployment.models import weights_digest
 from fedpriv.deployment.site import Export, Site
 from fedpriv.errors import FedprivError
 from fedpriv.experiment.settings import Experiment, Model, Runtime, chosen
-from fedpriv.flower.client import Responder
+from fedpriv.flower.client import Responder, use_statistics
 from fedpriv.privacy.plan import Plan
 from fedpriv.privacy.statement import privacy_fields, shown_epsilon, statement
 from fedpriv.runs.card import write_model_card
 from fedpriv.runs.folder import MODEL_FOLDER, staged
 from fedpriv.runs.result import Result
 from fedpriv.strategies.collecting import reported_metrics
-from fedpriv.strategies.layout import to_arrays
-from fedpriv.strategies.protocol import Instruction, Statistics
+from fedpriv.strategies.layout import named_as
+from fedpriv.strategies.protocol import Instruction
 from fedpriv.training.adapted_head import AdaptedHead
 from fedpriv.training.pretrained import public_name
 from fedpriv.training.task import Parameters, Task
@@ -78,9 +77,7 @@ class Workshop:
         own = self._task(plan).initial_parameters()
         try:
             (record,) = content.array_records.values()
-            sent = to_arrays(record)
-            # Some of Flower's strategies number the arrays anew.
-            sent = sent if sent.keys() == own.keys() else dict(zip(own, sent.values(), strict=True))
+            sent = named_as(own, record)
         except (ValueError, FedprivError):
             raise Refusal("arrays", "The message does not hold the model's arrays.") from None
         for name, array in sent.items():
@@ -101,7 +98,6 @@ class Workshop:
             return ClientPool(task, rows, [data.train[0]] * count, [data.test[0]] * count)
 
         warm = self._kept("pool", (task, data, length, job.names), pool)
-        self._use(task, None)
         responder = Responder(warm, lambda job, _: self._site.keyring(job.names))
         return responder.reply(message, job.names.index(self._site.name))
 
@@ -111,7 +107,7 @@ class Workshop:
         if folder.exists():
             return None
         task, own = self._task(plan), self._site.settings.data
-        self._use(task, instruction.request.statistics)
+        use_statistics(task, instruction.request.statistics)
         lines = statement(plan)
         if plan.epsilon is not None:
             lines.append(
@@ -152,12 +148,6 @@ class Workshop:
 
         self._kept("length", (task, length), try_longest_row)
         return task
-
-    def _use(self, task: Task, statistics: Statistics | None) -> None:
-        """Nothing of an earlier request may linger in the warm model."""
-        if isinstance(task, Summarising):
-            mean: Any = statistics and np.array(statistics.mean)
-            task.use_statistics(mean, statistics.noise_std if statistics else 0.0)
 
     def _kept(self, slot: str, key: object, make: Callable[[], T]) -> T:
         if slot not in self._warm or self._warm[slot][0] != key:

@@ -13,7 +13,7 @@ from fedpriv.flower.numpy_client import fit_reply
 from fedpriv.privacy.aggregation import CLIP_NORM, Parts, Vector, plan_aggregation
 from fedpriv.privacy.masking import Keyring
 from fedpriv.strategies.collecting import Collected, Collector
-from fedpriv.strategies.layout import to_arrays, to_record
+from fedpriv.strategies.layout import named_as, to_record
 from fedpriv.strategies.protocol import (
     ARRAYS,
     METRICS,
@@ -22,15 +22,23 @@ from fedpriv.strategies.protocol import (
     WEIGHT,
     Instruction,
     Job,
+    Statistics,
     read_instruction,
     request_digest,
 )
-from fedpriv.training.task import Parameters
+from fedpriv.training.task import Parameters, Task
 
 
 def simulated_keyring(job: Job, client: int) -> Keyring:
     """One machine plays everybody in a simulation, so its mask keys need be no secret."""
     return Keyring.simulated(job.run.encode(), client)
+
+
+def use_statistics(task: Task, statistics: Statistics | None) -> None:
+    """Called for each request: a site's task outlives a run, and the next one may have none."""
+    if isinstance(task, Summarising):
+        mean = None if statistics is None else statistics.values
+        task.use_statistics(mean, statistics.noise_std if statistics else 0.0)
 
 
 class Responder:
@@ -73,18 +81,9 @@ class Responder:
         instruction, task = read_instruction(content), self._pool.task
         if len(content.array_records) != 1:
             raise FedprivError("A message must hold exactly one ArrayRecord, the model.")
-        sent, names = to_arrays(next(iter(content.array_records.values()))), task.engine.parameters
-        if len(sent) != len(names):
-            raise FedprivError(f"The model has {len(names)} trainable arrays, not {len(sent)}.")
-        if sent.keys() != names.keys():
-            # Some of Flower's strategies number the arrays anew.
-            sent = dict(zip(names, sent.values(), strict=True))
-        statistics = instruction.request.statistics
-        if isinstance(task, Summarising):
-            # Set each time: a site's task outlives a run, and the next one may have none.
-            mean = None if statistics is None else statistics.values
-            task.use_statistics(mean, statistics.noise_std if statistics else 0.0)
-        return instruction, {name: sent[name] for name in names}
+        sent = named_as(task.engine.parameters, next(iter(content.array_records.values())))
+        use_statistics(task, instruction.request.statistics)
+        return instruction, sent
 
     def _masked(
         self, client: HuggingFaceClient, parts: Parts, instruction: Instruction, content: RecordDict

@@ -11,30 +11,30 @@ from fedpriv.privacy.plan import Plan
 from fedpriv.privacy.statement import privacy_fields, statement
 from fedpriv.runs.progress import Progress
 from fedpriv.runs.result import Result
-from fedpriv.strategies.coordinator import Coordinator
+from fedpriv.strategies.dispatcher import Dispatcher
 from fedpriv.strategies.rounds import Round
 
 _KEPT_APART = ("round", "epsilon", CLIP_NORM, NOISE_VARIANCE)
 
 
-def history_entry(done: Round, coordinator: Coordinator, progress: Progress) -> dict[str, Any]:
+def history_entry(done: Round, dispatcher: Dispatcher, progress: Progress) -> dict[str, Any]:
     """Only what may be shown: clients' own numbers are left out of a private run."""
-    plan = coordinator.plan
+    plan = dispatcher.plan
     entry: dict[str, Any] = {"round": done.number, "epsilon": plan.epsilon_after(done.number)}
-    if coordinator.clip_norm is not None:
-        entry["clip_norm"] = coordinator.clip_norm
+    if dispatcher.clip_norm is not None:
+        entry["clip_norm"] = dispatcher.clip_norm
     if plan.shows_exact_values:
         for name, value in (done.train_metrics or {}).items():
             if name not in _KEPT_APART:
                 entry[name if name.startswith("train") else f"train_{name}"] = value
         entry |= {k: v for k, v in (done.evaluate_metrics or {}).items() if k not in _KEPT_APART}
-    if coordinator.skipped:
+    if dispatcher.skipped:
         entry["skipped"] = True
-    if failures := coordinator.failures:
+    if failures := dispatcher.failures:
         entry["failed_clients"] = len(failures)
         node, reason = next(iter(failures.items()))
-        if coordinator.job and coordinator.job.names:
-            name = coordinator.job.names[coordinator.nodes.index(node)]
+        if dispatcher.job and dispatcher.job.names:
+            name = dispatcher.job.names[dispatcher.nodes.index(node)]
             reason = reason if reason.startswith(name) else f"{name}: {reason}"
         progress.note(f"Round {done.number}: {len(failures)} of the clients failed: {reason:.300}")
     return entry

@@ -7,7 +7,7 @@ from flwr.serverapp import Grid
 
 from fedpriv.data.rows import Rows
 from fedpriv.runs.scores import Scores, public_scores, scores_from, sums_size
-from fedpriv.strategies.coordinator import Coordinator
+from fedpriv.strategies.dispatcher import Dispatcher
 from fedpriv.strategies.layout import to_arrays
 from fedpriv.training.batches import Prepared
 from fedpriv.training.task import Task
@@ -16,12 +16,12 @@ SCORED_ROUNDS = 10  # By default, for a model that has to read every test text a
 
 
 class Scorer:
-    def __init__(self, task: Task, public_rows: Rows | None, coordinator: Coordinator, grid: Grid):
-        self._task, self._rows, self._coordinator, self._grid = task, public_rows, coordinator, grid
+    def __init__(self, task: Task, public_rows: Rows | None, dispatcher: Dispatcher, grid: Grid):
+        self._task, self._rows, self._dispatcher, self._grid = task, public_rows, dispatcher, grid
 
     def is_due(self, round_number: int) -> bool:
         """Whether to score a round before the last. Noised scores come only at the end."""
-        plan = self._coordinator.plan
+        plan = self._dispatcher.plan
         experiment = plan.experiment
         cheap = experiment.model.tune == "head" and experiment.scored_at_server
         every = experiment.evaluation.every or (1 if cheap else -(-plan.rounds // SCORED_ROUNDS))
@@ -29,7 +29,7 @@ class Scorer:
         return exact and round_number % every == 0 and round_number < plan.rounds
 
     def score(self, arrays: ArrayRecord, round_number: int) -> Scores | None:
-        coordinator, plan = self._coordinator, self._coordinator.plan
+        dispatcher, plan = self._dispatcher, self._dispatcher.plan
         labels, kind = plan.facts.labels, plan.experiment.model.task
         if plan.experiment.scored_at_server and self._rows is not None:
             predicted = self._task.predict(to_arrays(arrays), self._public)
@@ -40,8 +40,8 @@ class Scorer:
         if not plan.facts.test_units:
             return None
         size = sums_size(len(labels))
-        attempt = coordinator.attempt(self._grid, "scores", round_number, arrays, size=size)
-        released = coordinator.run(self._grid, attempt)
+        attempt = dispatcher.attempt(self._grid, "scores", round_number, arrays, size=size)
+        released = dispatcher.run(self._grid, attempt)
         if released is None:
             return None
         sums, noise_std = released.mean * released.weight, released.variance**0.5 * released.weight

@@ -17,6 +17,7 @@ from fedpriv.data.tokenising import stand_in_rows
 from fedpriv.errors import FedprivError
 from fedpriv.experiment.files import experiment_toml, without_paths
 from fedpriv.experiment.settings import Experiment, chosen
+from fedpriv.flower.client import use_statistics
 from fedpriv.flower.recording import finish, history_entry, refuse_untrained
 from fedpriv.flower.roster import Roster
 from fedpriv.flower.scoring import Scorer
@@ -34,9 +35,9 @@ from fedpriv.runs.metrics import named_metrics
 from fedpriv.runs.progress import Progress
 from fedpriv.runs.result import Result
 from fedpriv.strategies.choosing import strategy_for
-from fedpriv.strategies.coordinator import Coordinator
+from fedpriv.strategies.dispatcher import Dispatcher
 from fedpriv.strategies.fedavg import FedAvg
-from fedpriv.strategies.layout import to_arrays, to_record
+from fedpriv.strategies.layout import named_as, to_record
 from fedpriv.strategies.protocol import Job, Statistics
 from fedpriv.strategies.rounds import run_rounds
 from fedpriv.training.task import Task
@@ -94,7 +95,7 @@ class _Run:
         self.state = state = self._resumed() if has_checkpoint(folder) else self._begun()
         write_whole(folder / EXPERIMENT_FILE, experiment_toml(state.experiment))
         shared = without_paths(plan.experiment)
-        self.coordinator = Coordinator(
+        self.dispatcher = Dispatcher(
             plan,
             roster.nodes,
             Job(run=state.run, experiment=shared, facts=plan.facts, names=state.names),
@@ -104,9 +105,9 @@ class _Run:
         )
         self.own = None if plan.experiment.federation.is_custom else cast(FedAvg, setup.strategy)
         if self.own is not None:
-            self.own.begin(self.coordinator, state.strategy)
+            self.own.begin(self.dispatcher, state.strategy)
         public_rows = None if public is None else setup.rows.take(public)
-        self.scorer = Scorer(setup.task, public_rows, self.coordinator, grid)
+        self.scorer = Scorer(setup.task, public_rows, self.dispatcher, grid)
 
     def complete(self) -> Result:
         plan, state = self.setup.plan, self.state
@@ -155,44 +156,42 @@ class _Run:
         return state
 
     def _use_statistics(self) -> None:
-        coordinator, task = self.coordinator, cast(Summarising, self.setup.task)
-        if self.state.statistics is None:
+        state, dispatcher, task = self.state, self.dispatcher, cast(Summarising, self.setup.task)
+        if state.statistics is None:
             self.progress.status("The clients are reading their rows")
-            arrays, size = to_record(self.state.arrays), task.statistics_size
-            attempt = coordinator.attempt(self.grid, "statistics", 1, arrays, size=size)
-            self.state.statistics = {}
-            if released := coordinator.run(self.grid, attempt):
-                mean, noise_std = released.mean.tolist(), released.variance**0.5
-                coordinator.statistics = Statistics(mean=mean, noise_std=noise_std)
-                self.state.statistics = coordinator.statistics.model_dump()
-            else:
+            dispatcher.gather_statistics(self.grid, to_record(state.arrays), task.statistics_size)
+            if dispatcher.statistics is None:
                 self.progress.note("A client dropped out, so the features are not centred.")
-            self.state.save(self.folder)
-        if statistics := coordinator.statistics:
-            task.use_statistics(statistics.values, statistics.noise_std)
+            state.statistics = dispatcher.statistics.model_dump() if dispatcher.statistics else {}
+            state.save(self.folder)
+        use_statistics(self.setup.task, dispatcher.statistics)
 
     def _train(self) -> None:
-        plan, state, coordinator = self.setup.plan, self.state, self.coordinator
+        plan, state, dispatcher = self.setup.plan, self.state, self.dispatcher
         self.progress.status("Training")
         numbers = range(state.round + 1, plan.rounds + 1)
         start = to_record(state.arrays)
-        for done in run_rounds(self.setup.strategy, self.grid, start, numbers, coordinator):
-            entry = history_entry(done, coordinator, self.progress)
-            # Some of Flower's strategies number the arrays anew.
-            arrays = to_arrays(done.arrays)
-            named = arrays.keys() == state.arrays.keys()
-            state.arrays = (
-                arrays if named else dict(zip(state.arrays, arrays.values(), strict=True))
-            )
+        for done in run_rounds(self.setup.strategy, self.grid, start, numbers, dispatcher):
+            entry = history_entry(done, dispatcher, self.progress)
+            state.arrays = named_as(state.arrays, done.arrays)
             if self.scorer.is_due(done.number):
                 scores = self.scorer.score(to_record(state.arrays), done.number)
                 entry |= scores.metrics if scores else {}
-            state.round, state.clip_norm = done.number, coordinator.clip_norm
+            state.round, state.clip_norm = done.number, dispatcher.clip_norm
             state.strategy = self.own.state() if self.own else {}
             state.history.append(entry)
             self._average(done.number)
             state.save(self.folder)
-            self.progress.round(entry, plan.rounds)
+            self._show(entry, done.number)
+
+    def _show(self, entry: dict[str, Any], number: int) -> None:
+        """Rounds of the head alone are counted apart: their pace says nothing of the others'."""
+        plan = self.setup.plan
+        if not plan.trains_head_alone(number):
+            return self.progress.round(entry, plan.rounds)
+        self.progress.round(entry, chosen(plan.experiment.training.head_rounds), "head round")
+        if not plan.trains_head_alone(number + 1):
+            self.progress.status("Training the adapter too")
 
     def _average(self, number: int) -> None:
         plan, state = self.setup.plan, self.state

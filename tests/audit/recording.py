@@ -30,7 +30,7 @@ from fedpriv.simulations import experiments
 from fedpriv.simulations.experiment_host import ExperimentHost
 from fedpriv.simulations.grid import SimulatedGrid
 from fedpriv.simulations.hosts import FIRST_NODE, Host
-from fedpriv.strategies.coordinator import Coordinator
+from fedpriv.strategies.dispatcher import Dispatcher
 from fedpriv.training.task import Task
 
 VICTIM = 1  # The client that holds the unit in which neighbours differ.
@@ -126,9 +126,9 @@ def record(settings, scratch, *, replay=None, held_out=False, each_reply=True):
         encoded = real(ring, values, normals)
         return noise_step(np.array(values, float), ring.decode(encoded), encoded)
 
-    def request(real, coordinator, name, *arguments):
-        recording.plan, stage[0] = coordinator.plan, name
-        return real(coordinator, name, *arguments)
+    def request(real, dispatcher, name, *arguments):
+        recording.plan, stage[0] = dispatcher.plan, name
+        return real(dispatcher, name, *arguments)
 
     def send(real, grid, method, messages, *arguments):
         clients = [message.metadata.dst_node_id - FIRST_NODE for message in messages]
@@ -161,7 +161,7 @@ def record(settings, scratch, *, replay=None, held_out=False, each_reply=True):
         wrap(patch, aggregation, "with_count", with_count)
         wrap(patch, noise, "_perturbed", perturbed)
         wrap(patch, Ring, "encode", encode)
-        wrap(patch, Coordinator, "record", request)
+        wrap(patch, Dispatcher, "record", request)
         wrap(patch, SimulatedGrid, "_send", send)
         wrap(patch, ExperimentHost, "answer", answer)
         wrap(patch, Task, "run", run_rows)

@@ -17,7 +17,7 @@ from fedpriv.flower.client import Responder
 from fedpriv.flower.internals import act_as_server
 from fedpriv.privacy.plan import plan_with_defaults
 from fedpriv.runs.checkpoint import load_checkpoint
-from fedpriv.strategies.coordinator import Coordinator
+from fedpriv.strategies.dispatcher import Dispatcher
 from fedpriv.strategies.layout import to_record
 from fedpriv.strategies.protocol import Job, request_digest
 from fedpriv.training.tasks import load_task
@@ -76,15 +76,15 @@ def test_a_client_without_its_privacy_step_refuses_to_send(small, trust):
 def test_a_request_outside_the_plan_gets_no_answer(small):
     pool, plan, *_ = pool_for(small | {"data.public": False})
     job = Job(run="0" * 32, experiment=plan.experiment, facts=plan.facts)
-    coordinator, arrays = (
-        Coordinator(plan, [2, 3, 4], job),
+    dispatcher, arrays = (
+        Dispatcher(plan, [2, 3, 4], job),
         to_record(pool.task.initial_parameters()),
     )
     act_as_server()
     for stage, attempt in [("train", 4), ("scores", 1), ("statistics", 2), (None, 0)]:
         content = RecordDict({"arrays": arrays})
         if stage:
-            content["fedpriv"] = coordinator.record(stage, attempt)
+            content["fedpriv"] = dispatcher.record(stage, attempt)
         with pytest.raises(FedprivError, match=r"no attempt|not from a fedpriv run"):
             Responder(pool).reply(Message(content, 2, "train"))
 

@@ -38,7 +38,7 @@ class Attempt:
 
 
 @dataclass
-class Coordinator:
+class Dispatcher:
     plan: Plan
     nodes: Sequence[int]
     """Node ids, by client number."""
@@ -123,6 +123,12 @@ class Coordinator:
         if attempt.stage == "train":
             messages = self.after_dropout(messages, attempt.number)
         return self.release(attempt, gather(grid, messages, attempt.collector, self.timeout))
+
+    def gather_statistics(self, grid: Grid, arrays: ArrayRecord, size: int) -> None:
+        """They go out with every later request. If a masked sum fails, there are none."""
+        if released := self.run(grid, self.attempt(grid, "statistics", 1, arrays, size=size)):
+            mean, noise_std = released.mean.tolist(), released.variance**0.5
+            self.statistics = Statistics(mean=mean, noise_std=noise_std)
 
     def release(self, attempt: Attempt, collected: Collected) -> Released | None:
         """None if the attempt gave nothing. It is used up all the same."""
