@@ -187,10 +187,12 @@ class _Run:
     def _show(self, entry: dict[str, Any], number: int) -> None:
         """Rounds of the head alone are counted apart: their pace says nothing of the others'."""
         plan = self.setup.plan
-        if not plan.trains_head_alone(number):
-            return self.progress.round(entry, plan.rounds)
-        self.progress.round(entry, chosen(plan.experiment.training.head_rounds), "head round")
-        if not plan.trains_head_alone(number + 1):
+        head_rounds = plan.experiment.training.head_rounds or 0
+        if number > head_rounds:
+            self.progress.round(entry, plan.rounds)
+        else:
+            self.progress.round(entry, head_rounds, "head round")
+        if number == head_rounds:
             self.progress.status("Training the adapter too")
 
     def _average(self, number: int) -> None:
