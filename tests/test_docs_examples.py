@@ -192,12 +192,16 @@ def test_the_audit_passes(reader):
     assert "Passed" in reader.output_of("fedpriv audit")
 
 
+def test_no_flower_project_is_made_where_flower_cannot_run(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "prefix", "/opt/my env")
+    with pytest.raises(fedpriv.FedprivError, match="has a space"):
+        app(["init", "--flower", "--out", str(tmp_path / "project")], standalone_mode=False)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.skipif(" " in sys.prefix, reason="Flower does not run from a path with a space")
 @on_page("docs/running.md")
-def test_flwr_run_gives_the_simulators_result_and_names_the_right_flag(reader, tmp_path):
-    if " " in sys.prefix:  # As the page advises.
-        (tmp_path / ".flwr").mkdir()
-        config = {"superlink": {"default": "local", "local": {"address": ":local-in-memory:"}}}
-        (tmp_path / ".flwr/config.toml").write_text(tomli_w.dumps(config))
+def test_flwr_run_gives_the_simulators_result_and_names_the_right_flag(reader):
     reader.follow()
     assert Path("my-project/runs/flower/result.json").exists(), reader.output_of("flwr run")
     flower = fedpriv.Result.load("my-project/runs/flower")

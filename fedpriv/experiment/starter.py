@@ -1,5 +1,6 @@
 """What `fedpriv init` writes: a commented experiment, and a project for `flwr run`."""
 
+import sys
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -43,6 +44,11 @@ def write_starter(recipe: str, folder: Path, *, flower: bool) -> str:
     files = {path: commented(tomllib.loads(source.read_text("utf-8-sig")))}
     command = f"fedpriv run {folder / path.name}"
     if flower:
+        if " " in sys.prefix:
+            raise FedprivError(
+                f"`flwr run` does not work from {sys.prefix}, whose path has a space. Install "
+                "fedpriv elsewhere, or leave out --flower and use `fedpriv run`."
+            )
         if "_" in path.parent.name:
             raise FedprivError(f"Flower refuses a folder whose name has `_`: {path.parent}.")
         files[path.with_name("pyproject.toml")] = flower_project(path)
