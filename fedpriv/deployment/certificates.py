@@ -9,13 +9,14 @@ import ssl
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
 from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes, PublicKeyTypes
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from fedpriv.errors import FedprivError
@@ -23,8 +24,6 @@ from fedpriv.errors import FedprivError
 _HOST_NAME = re.compile(r"(?!-)[a-z0-9_-]{1,63}(\.[a-z0-9_-]{1,63})*", re.IGNORECASE)
 # A certificate starts in the past, so that a peer whose clock is behind accepts it at once.
 _CLOCK_SKEW = datetime.timedelta(days=1)
-
-Key = TypeVar("Key")
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ class Identity:
     def load(cls, certificate_path: Path, key_path: Path) -> "Identity":
         certificate, key = (
             load_certificate(certificate_path),
-            load_key(key_path, ec.EllipticCurvePrivateKey),
+            load_key(key_path),
         )
         if certificate.public_key() != key.public_key():
             raise FedprivError(f"{key_path} is not the key of the certificate {certificate_path}.")
@@ -128,7 +127,17 @@ def save_key(key: PrivateKeyTypes, path: Path) -> None:
     write_private(path, pem)
 
 
-def load_key(path: Path, kind: type[Key]) -> Key:
+def load_key(path: Path) -> ec.EllipticCurvePrivateKey:
+    key: ec.EllipticCurvePrivateKey = _load_key(path, ec.EllipticCurvePrivateKey)
+    return key
+
+
+def load_mask_key(path: Path) -> X25519PrivateKey:
+    key: X25519PrivateKey = _load_key(path, X25519PrivateKey)
+    return key
+
+
+def _load_key(path: Path, kind: type) -> Any:
     try:
         key = serialization.load_pem_private_key(path.read_bytes(), password=None)
     except (OSError, ValueError, TypeError, UnsupportedAlgorithm) as error:

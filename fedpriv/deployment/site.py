@@ -17,7 +17,7 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from fedpriv.data.corpus import Corpus
 from fedpriv.data.federation import read_site
-from fedpriv.deployment.certificates import load_key, new_key, save_key
+from fedpriv.deployment.certificates import load_key, load_mask_key, new_key, save_key
 from fedpriv.deployment.federation import (
     Application,
     Document,
@@ -99,10 +99,10 @@ class Site:
         return Export(corpus, hashlib.sha256(json.dumps(rows).encode()).hexdigest())
 
     def node_key(self) -> ec.EllipticCurvePrivateKey:
-        return load_key(self._private(_NODE_KEY), ec.EllipticCurvePrivateKey)
+        return load_key(self._private(_NODE_KEY))
 
     def mask_key(self) -> X25519PrivateKey:
-        return load_key(self._private(_MASK_KEY), X25519PrivateKey)
+        return load_mask_key(self._private(_MASK_KEY))
 
     def application(self) -> Application:
         node_key = public_pem(self.node_key().public_key())
