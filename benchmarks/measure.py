@@ -9,9 +9,9 @@ import signal
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -36,8 +36,9 @@ def measure(
 ) -> Figures:
     """Runs `python ARGUMENTS` from the repository's root.
 
-    Gives what it reported, with `process_seconds` and `peak_gb`, the peak resident memory of its
-    largest process. If it fails, `error` holds the last line that it printed.
+    Gives what it reported, with `process_seconds`, `first_output_seconds`, `longest_silence` and
+    `peak_gb`, the peak resident memory of its largest process.
+    If it fails, `error` holds the last line that it printed.
     """
     variables = {**os.environ, "PYTHONPATH": str(ROOT), **(environment or {})}
     if threads is not None:
@@ -46,13 +47,16 @@ def measure(
         start = time.perf_counter()
         command = [python, *map(str, arguments)]
         child = subprocess.Popen(command, cwd=ROOT, env=variables, stdout=log, stderr=log)
-        alarm = threading.Timer(timeout, os.kill, (child.pid, signal.SIGTERM))
-        alarm.start()
-        try:
-            _, status, usage = os.wait4(child.pid, 0)
-        finally:
-            alarm.cancel()
-        seconds = time.perf_counter() - start
+        written, moments = 0, [0.0]
+        while not (ended := os.wait4(child.pid, os.WNOHANG))[0]:
+            time.sleep(0.005)
+            if written != (written := os.fstat(log.fileno()).st_size):
+                moments.append(time.perf_counter() - start)
+            if time.perf_counter() - start > timeout:
+                os.kill(child.pid, signal.SIGTERM)
+                timeout += 60
+        _, status, usage = ended
+        moments.append(seconds := time.perf_counter() - start)
         child.returncode = os.waitstatus_to_exitcode(status)
         log.seek(0)
         lines = [line for line in log.read().splitlines() if line.strip()]
@@ -60,6 +64,8 @@ def measure(
         return {"error": f"exit status {child.returncode}: {''.join(lines[-1:])[:200]}"}
     peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     figures: Figures = {"process_seconds": seconds, "peak_gb": peak_bytes / 1e9}
+    figures["first_output_seconds"] = moments[1]
+    figures["longest_silence"] = max(later - earlier for earlier, later in pairwise(moments))
     for line in lines:
         if line.startswith(_MARK):
             figures |= json.loads(line.removeprefix(_MARK))
