@@ -115,7 +115,8 @@ def read_table(
         else:
             text = _decoded(path, encoding, faults)
             lines = grids.split(path, text, delimiter, columns, wanted, faults)
-            table = _from_lines(path, lines, columns, wanted, "line", faults)
+            found = grids.header_and_body(path, lines, columns, wanted, "line", faults)
+            table = _from_lines(path, "line", *found)
     except OSError as error:
         reason = f"{error.strerror or error}.{similar_path(path)}"
         raise FedprivError(f"{path} cannot be read: {reason}") from None
@@ -191,14 +192,8 @@ def _decoded(path: Path, encoding: str, faults: Faults, errors: str = "strict") 
 
 
 def _from_lines(
-    path: Path,
-    lines: list[Line],
-    columns: Sequence[str] | None,
-    wanted: Sequence[str],
-    word: str,
-    faults: Faults,
+    path: Path, word: str, names: list[str], body: list[Line], notes: list[str]
 ) -> Table:
-    names, body, notes = grids.header_and_body(path, lines, columns, wanted, word, faults)
     kept_names, cells = [], []
     for position, name in enumerate(names):
         column = [row[position].strip() for _, row in body]
@@ -240,7 +235,8 @@ def _read_workbook(
     lines = sheets[fitting[0]] if fitting else []
     width = max([len(columns or ()), *(len(row) for _, row in lines)])
     padded = [(number, row + [""] * (width - len(row))) for number, row in lines]
-    return _from_lines(path, padded, columns, wanted, "row", faults)
+    found = grids.header_and_body(path, padded, columns, wanted, "row", faults)
+    return _from_lines(path, "row", *found)
 
 
 def _sheets(path: Path, chosen: str | None) -> Iterator[tuple[str, list[Line]]]:

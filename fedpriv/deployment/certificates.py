@@ -44,10 +44,7 @@ class Identity:
 
     @classmethod
     def load(cls, certificate_path: Path, key_path: Path) -> "Identity":
-        certificate, key = (
-            load_certificate(certificate_path),
-            load_key(key_path),
-        )
+        certificate, key = load_certificate(certificate_path), load_key(key_path)
         if certificate.public_key() != key.public_key():
             raise FedprivError(f"{key_path} is not the key of the certificate {certificate_path}.")
         return cls(certificate, key)

@@ -9,5 +9,5 @@ def failure_text(error: Exception, experiment: Experiment) -> str:
         return str(error) if isinstance(error, FedprivError) else f"{type(error).__name__}: {error}"
     return (
         f"{type(error).__name__}. Its text could quote private rows, so it is withheld. To see "
-        'it, run on stand-in data with no privacy (privacy.unit = "none", or FedAvg).'
+        "it, run on stand-in data: with data.public = true, or for your own client with FedAvg."
     )

@@ -219,10 +219,11 @@ def test_a_resumed_run_keeps_its_plan(run, monkeypatch, tmp_path):
         fedpriv.resume(tmp_path / "cut", {"federation.rounds": 9})
     with pytest.raises(FedprivError, match="no ε could be claimed"):
         fedpriv.resume(tmp_path / "cut", strategy=stock.FedAvg(), quiet=True)
+    written = rows.stat().st_mtime_ns
     rows.write_text("text,label\n" + "bad,no\ngood,yes\n" * 40)
     with pytest.raises(FedprivError, match=r"rows\.csv has changed"):
         fedpriv.resume(tmp_path / "cut", quiet=True)
     rows.write_text("text,label\n" + "good,yes\nbad,no\n" * 41)
-    os.utime(rows, (0, 0))
+    os.utime(rows, ns=(written, written))
     with pytest.raises(FedprivError, match="have changed"):
         fedpriv.resume(tmp_path / "cut", quiet=True)
