@@ -122,7 +122,9 @@ def reader(request, tiny_bert, tmp_path, monkeypatch):
     for start, name in enumerate(["branches/north.csv", "branches/south.xlsx"]):
         write_table(Path(name), columns, rows[start:450:2])
     write_table(Path("new.csv"), columns, rows[450:])
-    with Family(**flower_settings(tmp_path)) as family, torch.random.fork_rng([]):
+    # Several sites on few cores would otherwise spend most of their time waiting for threads.
+    family = Family(**flower_settings(tmp_path), OMP_NUM_THREADS="1")
+    with family, torch.random.fork_rng([]):
         torch.manual_seed(0)
         yield Reader(request.param, family)
 
