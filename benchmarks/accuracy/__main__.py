@@ -15,16 +15,25 @@ from typing import Any
 import numpy as np
 
 import fedpriv
-from benchmarks.accuracy.cases import ALL_ROWS, ELSEWHERE, MAIN, RARE_CLASS, SHAKESPEARE, Case
+from benchmarks.accuracy.cases import (
+    ADAPTER,
+    ALL_ROWS,
+    ELSEWHERE,
+    MAIN,
+    RARE_CLASS,
+    SHAKESPEARE,
+    Case,
+)
 from fedpriv.data.federation import load_federation
-from fedpriv.experiment.defaults import with_model
 from fedpriv.experiment.files import experiment_from, load_experiment
+from fedpriv.privacy.plan import plan_with_defaults
 from fedpriv.training.tasks import load_task
 
 SEEDS = range(3)
 CURVE = (0.25, 0.5, 1.0, 3.0, 8.0)
 RECIPES = ("ag-news", "imdb", "ag-news-dp-fedavg", "ag-news-lora")
 NO_PRIVACY = {"privacy.unit": "none"}
+SCORED_ONCE = {"evaluation.every": 1000}
 
 
 class Bench:
@@ -99,16 +108,27 @@ def rare_class(bench: Bench) -> None:
 
 
 def all_rows(bench: Bench) -> None:
+    from benchmarks.accuracy.best_head import best_head
+
     show(["All AG News rows", "Accuracy"])
     central = budget(8.0, "central")
-    runs = {"Head, no privacy": NO_PRIVACY, "Head, ε = 8": central}
+    runs = {
+        "The defaults, ε = 8": central | SCORED_ONCE,
+        "Head, ε = 8": central | {"model.tune": "head"},
+        "Head, no privacy": NO_PRIVACY,
+    }
     for name, more in runs.items():
         show([name, bench.mean(ALL_ROWS, more, seeds=SEEDS[:1])])
+    settings = ALL_ROWS.settings(bench.folder)
+    show(["Best head, no privacy", bench.once("best head", partial(best_head, settings))])
 
 
-def all_rows_lora(bench: Bench) -> None:
-    more = budget(8.0, "central") | {"model.tune": "lora"}
-    show(["LoRA, ε = 8", bench.mean(ALL_ROWS, more, seeds=SEEDS[:1])])
+def adapter(bench: Bench) -> None:
+    tunes = ("head", "head+lora")
+    show(["Data, model", "Trust", "ε", *tunes])
+    for name, case, trust, epsilon in ADAPTER:
+        runs = (budget(epsilon, trust) | SCORED_ONCE | {"model.tune": tune} for tune in tunes)
+        show([name, trust, int(epsilon), *(bench.mean(case, r, seeds=SEEDS[:1]) for r in runs)])
 
 
 def recipe(name: str, bench: Bench) -> None:
@@ -119,7 +139,7 @@ def recipe(name: str, bench: Bench) -> None:
 def shakespeare(bench: Bench) -> None:
     settings = SHAKESPEARE | {"data.source": str(Path(os.environ["FEDPRIV_DATA"], "shakespeare"))}
     data = load_federation(experiment_from(settings))
-    model = with_model(experiment_from(settings)).model
+    model = plan_with_defaults(experiment_from(settings), data.facts).experiment.model
     rows = data.tokenised(model.name, settings["data.max_length"]).take(data.public_test)
     task = load_task(model, (), seed=0)
     untrained = task.predict(task.initial_parameters(), task.prepare(rows))
@@ -155,7 +175,7 @@ PARTS = {
     "elsewhere": elsewhere,
     "rare-class": rare_class,
     "all-rows": all_rows,
-    "all-rows-lora": all_rows_lora,
+    "adapter": adapter,
     "shakespeare": shakespeare,
     "plot": plot,
 } | {name: partial(recipe, name) for name in RECIPES}

@@ -85,9 +85,7 @@ class HeadTask(Task):
 
     def use_statistics(self, mean: NDArray[np.floating] | None, noise_std: float = 0.0) -> None:
         """Takes the mean of `statistics` and the noise in each of its entries. None forgets."""
-        mean = np.zeros(self.statistics_size) if mean is None else np.asarray(mean, np.float64)
-        if mean.shape != (self.statistics_size,) or not np.isfinite(mean).all():
-            raise FedprivError("The feature statistics do not fit the model and its labels.")
+        mean = checked_statistics(mean, self.statistics_size)
         centre, shares = mean[: self.width] / FEATURE_SCALE, mean[self.width :] / CLASS_SCALE
         self.centre = self._tensor(_shrunk(centre, noise_std / FEATURE_SCALE))
         self.offsets = self._tensor(_log_shares(shares, noise_std / CLASS_SCALE))
@@ -122,6 +120,13 @@ class HeadTask(Task):
 
     def _tensor(self, values: NDArray[np.floating]) -> Tensor:
         return torch.tensor(values, dtype=torch.float32, device=self.device)
+
+
+def checked_statistics(mean: NDArray[np.floating] | None, size: int) -> NDArray[np.float64]:
+    values = np.zeros(size) if mean is None else np.asarray(mean, np.float64)
+    if values.shape != (size,) or not np.isfinite(values).all():
+        raise FedprivError("The feature statistics do not fit the model and its labels.")
+    return values
 
 
 def _shrunk(noised: NDArray[np.float64], noise_std: float) -> NDArray[np.float64]:

@@ -153,6 +153,8 @@ WHOLE_CLIENTS = {"privacy.unit": "client", "privacy.trust": "central", "federati
         *((strategy, {}) for strategy in ("fedavg", "fedavgm", "fedadam", "fedprox")),
         ("fedavg", {"privacy.unit": "none"}),
         ("fedavg", WHOLE_CLIENTS),
+        ("fedavg", {"model.tune": "head+lora"}),
+        ("fedavg", {"model.tune": "head+lora", "privacy.unit": "none"}),
     ],
     ids=str,
 )

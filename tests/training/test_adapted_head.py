@@ -9,7 +9,7 @@ from transformers import AutoModel
 from fedpriv.data.rows import NO_LABEL, Rows
 from fedpriv.data.tokenising import tokenise
 from fedpriv.experiment.settings import Model
-from fedpriv.training.adapted_head import ADAPTER, HEAD
+from fedpriv.training.adapted_head import ADAPTER, BUCKETS, COMMON, HEAD
 from fedpriv.training.head import BIAS_INPUT
 from fedpriv.training.loop import clipped_gradient
 from fedpriv.training.task import flatten
@@ -39,8 +39,7 @@ def moved(task):
 def plain_gradient(task, stock, parameters, tokens, label):
     """Of one row, with the adapter merged into a stock model's embeddings."""
     head, a = (torch.tensor(parameters[name], requires_grad=True) for name in (HEAD, ADAPTER))
-    ordinary = torch.arange(len(a))[:, None] >= len(SPECIAL_TOKENS)
-    table = stock.get_input_embeddings().weight + (a * ordinary) @ task.adapter.directions
+    table = stock.get_input_embeddings().weight + (a * task.adapter.paces) @ task.adapter.directions
     name = next(n for n, p in stock.named_parameters() if p is stock.get_input_embeddings().weight)
     inputs = {"input_ids": torch.tensor(tokens)[None].long(), "output_hidden_states": True}
     layers = torch.func.functional_call(stock, {name: table}, (), inputs).hidden_states
@@ -113,6 +112,19 @@ def test_export_predicts_the_same_in_sentence_transformers_and_in_fedpriv(tmp_pa
     again = loaded.task.predict(loaded.parameters, loaded.task.prepare(rows))
     np.testing.assert_allclose(again.probabilities, expected, atol=1e-4)
     assert_close(task.predict(parameters, task.prepare(rows)).probabilities, expected, 1e-6)
+
+
+def test_a_token_in_every_row_is_slowed_in_proportion_and_special_ones_rest(tmp_path):
+    task = adapted(tmp_path)
+    rows = Rows.of([[1, 5, 5, 6, 7 + i, 2] for i in range(250)] + [[], [5]], [0] * 251 + [NO_LABEL])
+    statistics = task.statistics(task.prepare(rows))
+    np.testing.assert_allclose(np.linalg.norm(statistics, axis=1), [1] * 250 + [0, 0], atol=1e-6)
+    task.use_statistics(statistics.mean(axis=0))
+    paces, limit = task.adapter.paces[:, 0], COMMON * 4 / BUCKETS
+    np.testing.assert_allclose(paces[5:7], [limit / 2, limit], rtol=1e-4)
+    assert not paces[: len(SPECIAL_TOKENS)].any() and (paces[7:] == 1).all()
+    task.use_statistics(None)
+    assert (task.adapter.paces[len(SPECIAL_TOKENS) :] == 1).all()
 
 
 def test_the_fixed_matrix_follows_the_seed_alone(tmp_path):
