@@ -124,11 +124,11 @@ def all_rows(bench: Bench) -> None:
 
 
 def adapter(bench: Bench) -> None:
-    tunes = ("head", "head+lora")
-    show(["Data, model", "Trust", "ε", *tunes])
-    for name, case, trust, epsilon in ADAPTER:
-        runs = (budget(epsilon, trust) | SCORED_ONCE | {"model.tune": tune} for tune in tunes)
-        show([name, trust, int(epsilon), *(bench.mean(case, r, seeds=SEEDS[:1]) for r in runs)])
+    tunes, central = ("head", "head+lora"), budget(8.0, "central") | SCORED_ONCE
+    show(["All rows, ε = 8", *tunes])
+    for name, case in ADAPTER.items():
+        runs = (central | {"model.tune": tune} for tune in tunes)
+        show([name, *(bench.mean(case, more, seeds=SEEDS[:1]) for more in runs)])
 
 
 def recipe(name: str, bench: Bench) -> None:

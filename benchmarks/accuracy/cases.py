@@ -75,14 +75,10 @@ RARE_CLASS = {
 }
 EVERY = 10**6
 ALL_ROWS = Case("ag_news", MINILM, EVERY, EVERY)
-# With the trust and the ε, from the least noise to the most.
-ADAPTER = [
-    ("AG News, two-layer BERT", Case("ag_news", TINY_BERT, EVERY, EVERY), "central", 8.0),
-    ("IMDB, two-layer BERT", Case("imdb", TINY_BERT, EVERY), "central", 8.0),
-    ("Airline tweets, e5-small-v2", Case("airline_tweets", E5, EVERY, EVERY), "central", 8.0),
-    ("AG News, two-layer BERT", Case("ag_news", TINY_BERT, EVERY, EVERY), "local", 3.0),
-    ("AG News, two-layer BERT", Case("ag_news", TINY_BERT, 10_000, EVERY), "local", 3.0),
-]
+ADAPTER = {
+    "IMDB, two-layer BERT": Case("imdb", TINY_BERT, EVERY),
+    "Airline tweets, e5-small-v2": Case("airline_tweets", E5, EVERY, EVERY),
+}
 
 # Each of 1,515 roles is a client. The work is cut down to what a CPU does in a few minutes.
 SHAKESPEARE = {
