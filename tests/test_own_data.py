@@ -104,7 +104,8 @@ def released_numbers(result):
 def test_every_number_that_depends_on_the_rows_is_noised(experiment, tmp_path, capsys, unit):
     """An exact number would repeat on the same rows, and change with other rows."""
     settings = unit | {"runtime.workers": 0, "privacy.epsilon": 500, "model.tune": "head"}
-    labels = iter(["account", "billing", "delivery", "fault"] * 2 + ["fault"] * 200)
+    classes = settings["data.labels"] = ["account", "billing", "delivery", "fault"]
+    labels = iter(classes * 2 + ["fault"] * 200)
     other = write_branches(tmp_path / "other", lambda text, _: (text[:30], next(labels)))
     seen, printed = [], []
     for number, source in enumerate([{}, {}, {"data.source": str(other)}]):

@@ -26,7 +26,7 @@ PACKED = [*backbone.ENCODERS, *backbone.DECODERS]
 CLASSIFIERS = [(name, "classification") for name in (*PACKED, "electra", "mpnet", "gpt_neox")]
 LANGUAGE_MODELS = [(name, "causal-lm") for name in DECODERS]
 # These compute their normalisation or their positions in float32 whatever the model's type.
-PARTLY_FLOAT32 = ("llama", "mistral", "qwen2", "qwen3", "modernbert")
+PARTLY_FLOAT32 = ("llama", "mistral", "qwen2", "qwen3", "modernbert", "gemma")
 
 
 def assert_exact(task, rows, tolerance=1e-9):
