@@ -162,7 +162,9 @@ class Link:
             except ssl.SSLWantReadError:
                 pass
             finally:
-                self._flush()
+                # A peer that has hung up may have said why, and a failed send would hide that.
+                with contextlib.suppress(ConnectionError):
+                    self._flush()
             self._incoming.write(self._from_wire())
 
     def _flush(self) -> None:

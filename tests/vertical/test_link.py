@@ -70,6 +70,18 @@ def test_a_wrong_certificate_at_either_end_is_named_at_both(tmp_path):
     assert "refused our certificate" in first and "peer's certificate is refused" in second
 
 
+def test_a_refusal_is_heard_even_if_the_peer_has_hung_up_by_then(tmp_path, monkeypatch):
+    flush = links.Link._flush
+
+    def late_at_the_caller(link):
+        time.sleep(0 if link._tls.server_side else 0.03)
+        flush(link)
+
+    monkeypatch.setattr(links.Link, "_flush", late_at_the_caller)
+    _, second = meet(credentials(tmp_path, "a", "b"), credentials(tmp_path, "c", "a"))
+    assert "refused our certificate" in second
+
+
 def test_only_the_pinned_certificate_passes_and_not_its_authority_s_others(tmp_path):
     authority = make_authority("a company")
     for name in ("b", "sibling"):
