@@ -54,11 +54,6 @@ class Charge(BaseModel):
     epsilon: float = Field(ge=0)
     delta: float = Field(ge=0, le=1)
 
-    @property
-    def verified(self) -> bool:
-        """Under central trust the site cannot see whether the noise was added."""
-        return self.trust != "central"
-
 
 class Answer(BaseModel):
     attempt: int
